@@ -1,0 +1,10 @@
+"""The tests compile thousands of tiny programs and time none of them, so they compile cheaply."""
+
+import os
+
+import jax
+
+jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__[:2] == (0, 10):  # later releases refuse this flag
+    flags = os.environ.get("XLA_FLAGS", "")
+    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def strict_jax():
+    """Tests run in float64, and fail on a silent broadcast. Opt out with the `float32` fixture."""
+    # Set globally, since a context manager would not reach the threads that run callbacks.
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+    yield
+    jax.config.update("jax_enable_x64", False)
+    jax.config.update("jax_numpy_rank_promotion", "allow")
+
+
+@pytest.fixture
+def float32(strict_jax):
+    """JAX's default precision, as most users run it."""
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("METAGRAD_DATA")
+    if not folder or not (Path(folder) / "omniglot").is_dir():
+        pytest.skip("needs the real data sets: set METAGRAD_DATA to a folder that holds omniglot/")
+    return Path(folder)

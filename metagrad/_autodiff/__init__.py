@@ -1,0 +1,1 @@
+"""Jaxpr rewriting and custom derivative rules: the only user of JAX's extension APIs."""

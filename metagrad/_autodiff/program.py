@@ -1,0 +1,98 @@
+"""A traced function as a pytree whose leaves are the values that it closed over."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
+
+from metagrad._autodiff.signature import identity, signature
+from metagrad._checks import PyTree
+
+
+class Code:
+    """A jaxpr whose constants are its leading inputs. Equal when the operations are the same."""
+
+    def __init__(self, jaxpr: Jaxpr, outputs: PyTree, origin: Hashable = None) -> None:
+        self.jaxpr = jaxpr
+        self.outputs = outputs  # a tree of ShapeDtypeStruct
+        self.origin = origin or object()  # stands for the traced function
+
+    @functools.cached_property
+    def _signature(self) -> Hashable:
+        return signature(self.jaxpr, self.origin), jax.tree.structure(self.outputs)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Code) and self._signature == other._signature
+
+    def __hash__(self) -> int:
+        return hash(self._signature)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A function with its closure made explicit, so that it can be differentiated or stopped."""
+
+    closure: list[Any]
+    code: Code = dataclasses.field(metadata={"static": True})
+
+    @property
+    def outputs(self) -> PyTree:
+        """The shapes and dtypes of the result."""
+        return self.code.outputs
+
+    def __call__(self, *args: PyTree) -> PyTree:
+        results = jax.core.eval_jaxpr(self.code.jaxpr, [], *self.closure, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
+
+    def uses(self, name: str) -> bool:
+        """Whether the primitive called `name` occurs, at any depth."""
+        return any(equation.primitive.name == name for equation, _ in walk(self.code.jaxpr))
+
+    def passes_through(self, position: int) -> bool:
+        """Whether the output leaf at `position` is the argument leaf there, untouched."""
+        return _source(self.code.jaxpr, position) == len(self.closure) + position
+
+
+def trace(fn: Callable[..., PyTree], *args: PyTree) -> Program:
+    """Trace `fn` on arrays or shapes, hoisting all that it closes over: integers and keys too."""
+    # JAX remembers a function's trace, and would miss that a variable it reads has been rebound.
+    closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
+    jaxpr = closed.jaxpr
+    opened = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return Program(list(closed.consts), Code(opened, outputs, identity(fn)))
+
+
+def row_shapes(stacked: PyTree) -> PyTree:
+    """The shapes of one row of every leaf, even if there are no rows."""
+
+    def row(leaf: jax.Array) -> jax.Array:
+        return leaf[0] if len(leaf) else jax.numpy.zeros_like(leaf, shape=leaf.shape[1:])
+
+    return jax.eval_shape(lambda tree: jax.tree.map(row, tree), stacked)
+
+
+def walk(jaxpr: Jaxpr, repeats: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
+    """Every equation at any depth, and how many times the scans around it run it."""
+    for equation in jaxpr.eqns:
+        yield equation, repeats
+        length = equation.params["length"] if equation.primitive is primitives.scan_p else 1
+        for inner in jaxprs_in_params(equation.params):
+            yield from walk(inner, repeats * length)
+
+
+def _source(jaxpr: Jaxpr, position: int) -> int | None:
+    """The index of the input that an output merely hands on, also through jits and checkpoints."""
+    atom: Any = jaxpr.outvars[position]
+    for equation in reversed(jaxpr.eqns):
+        is_call = equation.primitive in (primitives.jit_p, primitives.remat_p)
+        if is_call and any(atom is var for var in equation.outvars):
+            called = equation.params["jaxpr"]
+            inner = _source(getattr(called, "jaxpr", called), equation.outvars.index(atom))
+            if inner is None:
+                return None
+            atom = equation.invars[inner]
+    return next((index for index, var in enumerate(jaxpr.invars) if var is atom), None)

@@ -1,0 +1,87 @@
+"""Sliding windows as a few strided slices, which XLA's CPU backend fuses and vectorises."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Shape = tuple[int, ...]
+
+MOST_TAPS = 64  # each tap of a window is an operation to compile
+
+
+@dataclasses.dataclass(frozen=True)
+class Windows:
+    """Per axis: tap t of window o reads position `o * stride + t * dilation - before`."""
+
+    size: Shape
+    count: Shape
+    stride: Shape
+    dilation: Shape
+    before: Shape
+
+    @property
+    def taps(self) -> int:
+        return math.prod(self.size)
+
+    def padding(self, shape: Shape) -> list[tuple[int, int]]:
+        """What to add to an array of `shape`, or crop from it, for the windows to span it."""
+        axes = zip(self._span(), self.before, shape, strict=True)
+        return [(before, span - before - length) for span, before, length in axes]
+
+    def read(self, x: jax.Array, fill: float = 0) -> list[jax.Array]:
+        """One array per tap, in row-major order, with an entry for each window."""
+        x = self._pad(x, fill)
+        return [
+            lax.slice(x, start, list(map(operator.add, start, self._reach())), self.stride)
+            for start in self._starts()
+        ]
+
+    def patches(self, x: jax.Array) -> jax.Array:
+        """An image's taps, joined along its channels. An axis at a time takes fewer copies."""
+        # XLA would repeat the image's producers in every slice, but does not fuse a concatenation.
+        border = jnp.zeros_like(x, shape=(len(x), 1, *x.shape[2:]))
+        bordered = dataclasses.replace(self, before=(0, self.before[1] - 1, *self.before[2:]))
+        x = bordered._pad(jnp.concatenate([border, x, border], 1), 0)
+        for axis in reversed(range(x.ndim)):
+            step, reach, stride = self.dilation[axis], self._reach()[axis], self.stride[axis]
+            starts = range(0, self.size[axis] * step, step)
+            x = jnp.concatenate(
+                [lax.slice_in_dim(x, i, i + reach, stride, axis) for i in starts], -1
+            )
+        return x
+
+    def add_back(self, taps: Sequence[jax.Array], shape: Shape) -> jax.Array:
+        """The transpose of `read`: add each tap's entries at the positions that it reads."""
+
+        def spread(tap: jax.Array, start: Shape) -> jax.Array:
+            axes = zip(start, self.before, self._reach(), self.stride, shape, strict=True)
+            config = [
+                (first - before, length - (first - before) - reach, stride - 1)
+                for first, before, reach, stride, length in axes
+            ]
+            return lax.pad(tap, jnp.zeros((), tap.dtype), config)
+
+        return functools.reduce(operator.add, map(spread, taps, self._starts()))
+
+    def _pad(self, x: jax.Array, fill: float) -> jax.Array:
+        return lax.pad(
+            x, jnp.asarray(fill, x.dtype), [(*ends, 0) for ends in self.padding(x.shape)]
+        )
+
+    def _starts(self) -> Iterator[Shape]:
+        pairs = zip(self.size, self.dilation, strict=True)
+        return itertools.product(*(range(0, size * step, step) for size, step in pairs))
+
+    def _reach(self) -> Shape:
+        return tuple((n - 1) * step + 1 for n, step in zip(self.count, self.stride, strict=True))
+
+    def _span(self) -> Shape:
+        axes = zip(self._reach(), self.size, self.dilation, strict=True)
+        return tuple(reach + (size - 1) * step for reach, size, step in axes)

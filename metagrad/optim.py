@@ -1,0 +1,251 @@
+"""Optimizers and schedules that are safe to differentiate."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.typing import ArrayLike
+
+from metagrad._autodiff.program import trace
+from metagrad._autodiff.safe import with_safe_derivatives
+from metagrad._checks import PyTree, describe, path_name
+
+__all__ = [
+    "asgd",
+    "exponential",
+    "interpolated",
+    "rprop",
+    "safe",
+    "scale_by_rates",
+    "warmup_cosine",
+]
+
+
+def safe(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """Return `optimizer` with the same values and a derivative that is finite at zero gradients.
+
+    Stock Adam differentiates `sqrt(g**2)`, which gives NaN wherever `g` is zero. A `Learner`
+    applies this wrapper by itself; use it in loops of your own.
+
+    >>> adam = safe(optax.adam(0.1, eps=0.01))
+    >>> update = lambda g: adam.update(g, adam.init(0.0))[0]
+    >>> round(float(jax.grad(update)(0.0)), 3)  # the true slope, -lr / eps
+    -10.0
+    """
+    _require_optimizer(optimizer)
+    accepted = inspect.signature(optimizer.update).parameters
+    accepts_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+
+    def init(params: PyTree) -> PyTree:
+        return with_safe_derivatives(trace(lambda: optimizer.init(params)))()
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
+        extra = {name: value for name, value in extra.items() if accepts_any or name in accepted}
+        program = trace(lambda: optimizer.update(updates, state, params, **extra))
+        return with_safe_derivatives(program)()
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _require_optimizer(optimizer: Any) -> None:
+    if all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
+        return
+    if callable(optimizer):
+        name = getattr(optimizer, "__name__", "optimizer")
+        raise TypeError(
+            f"`optimizer` is the function `{name}`, which was not called. "
+            f"Call it with its settings, as in `{name}(1e-3)`."
+        )
+    raise TypeError(
+        f"`optimizer` is a {type(optimizer).__name__}, which has no `init` and `update`. "
+        "Pass an optax transformation, such as `optax.sgd(0.1)`."
+    )
+
+
+def scale_by_rates(rates: PyTree | Callable[[jax.Array], PyTree]) -> optax.GradientTransformation:
+    """Gradient descent with a rate per group, leaf, entry or step: `update = -rate * g`.
+
+    Args:
+        rates: A prefix tree of the parameters whose leaves broadcast to theirs, or a function
+            from the number of finished updates to such a tree.
+
+    >>> sgd = scale_by_rates({"body": 0.0, "head": 0.5})
+    >>> grads = {"body": {"w": jnp.ones(2)}, "head": {"w": jnp.ones(2)}}
+    >>> sgd.update(grads, sgd.init(grads))[0]["head"]["w"].tolist()
+    [-0.5, -0.5]
+    """
+    # A tree of rates may be a module, which is callable too.
+    is_schedule = isinstance(rates, jax.tree_util.Partial) or (
+        callable(rates) and jax.tree_util.all_leaves([rates])
+    )
+
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> Any:
+        del params
+        current = rates(state.count) if is_schedule else rates
+        return _descend(current, updates), _count_one_more(state)
+
+    return optax.GradientTransformation(_start_count, update)
+
+
+def _descend(rates: PyTree, grads: PyTree) -> PyTree:
+    try:
+        spread = jax.tree.map(lambda rate, group: jax.tree.map(lambda _: rate, group), rates, grads)
+    except ValueError as error:
+        raise ValueError(
+            f"`rates` is not a prefix tree of the parameters: it is {jax.tree.structure(rates)} "
+            f"and they are {jax.tree.structure(grads)}. Give one rate per leaf or per subtree."
+        ) from error
+
+    def scale(path: jax.tree_util.KeyPath, grad: jax.Array, rate: ArrayLike) -> jax.Array:
+        try:
+            return -jnp.broadcast_to(rate, jnp.shape(grad)) * grad
+        except ValueError as error:
+            raise ValueError(
+                f"The rate for {path_name(path) or 'the parameter'} is {describe(rate)}, which "
+                f"does not broadcast to its {describe(grad)}. Give a scalar or that shape; for "
+                "one rate per step, pass `lambda step: rates[step]`."
+            ) from error
+
+    return jax.tree.map_with_path(scale, grads, spread)
+
+
+def asgd(
+    learning_rate: optax.ScalarOrSchedule, *, lambd: ArrayLike = 1e-4, alpha: ArrayLike = 0.75
+) -> optax.GradientTransformation:
+    """The parameter update of PyTorch's ASGD (Polyak and Juditsky, 1992).
+
+    `p -= eta * (g + lambd * p)` with `eta = lr / (1 + lambd * lr * t)**alpha` and t from 0. The
+    running average of the iterates, which the update never reads, is not kept.
+
+    >>> optimizer = asgd(0.5, lambd=0.25)
+    >>> float(optimizer.update(1.0, optimizer.init(2.0), 2.0)[0])
+    -0.75
+    """
+
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> Any:
+        if params is None:
+            raise ValueError("asgd decays the parameters: call `update(grads, state, params)`.")
+        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        eta = rate / (1 + lambd * rate * _as_float(state.count)) ** alpha
+        steps = jax.tree.map(lambda g, p: -eta * (g + lambd * p), updates, params)
+        return steps, _count_one_more(state)
+
+    return optax.GradientTransformation(_start_count, update)
+
+
+def rprop(
+    learning_rate: ArrayLike,
+    *,
+    eta_minus: ArrayLike = 0.5,
+    eta_plus: ArrayLike = 1.2,
+    min_step_size: ArrayLike = 1e-6,
+    max_step_size: ArrayLike = 50.0,
+) -> optax.GradientTransformation:
+    """Rprop as in PyTorch (Riedmiller and Braun, 1993). `optax.rprop` moves one step late.
+
+    >>> optimizer = rprop(0.5)
+    >>> float(optimizer.update(3.0, optimizer.init(0.0))[0])
+    -0.5
+    """
+    late = optax.scale_by_rprop(learning_rate, eta_minus, eta_plus, min_step_size, max_step_size)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> Any:
+        _, state = late.update(updates, state, params)
+        return jax.tree.map(jnp.negative, state.prev_updates), state
+
+    return optax.GradientTransformation(late.init, update)
+
+
+def _start_count(params: PyTree) -> optax.ScaleByScheduleState:
+    return optax.ScaleByScheduleState(count=jnp.zeros((), jnp.int32))
+
+
+def _count_one_more(state: optax.ScaleByScheduleState) -> optax.ScaleByScheduleState:
+    return optax.ScaleByScheduleState(count=optax.safe_increment(state.count))
+
+
+def _as_float(step: ArrayLike) -> jax.Array:
+    # An int32 divided by a Python number is float32 even when float64 is enabled.
+    return jnp.asarray(step, dtype=float)
+
+
+def warmup_cosine(
+    peak: ArrayLike,
+    *,
+    warmup_steps: ArrayLike,
+    total_steps: ArrayLike,
+    initial: ArrayLike = 0.0,
+    final: ArrayLike = 0.0,
+) -> optax.Schedule:
+    """Rise linearly from `initial` to `peak`, then fall to `final` along half a cosine.
+
+    Every argument may be traced and differentiated. `total_steps` includes the warm-up.
+
+    >>> schedule = warmup_cosine(1.0, warmup_steps=2, total_steps=6)
+    >>> [round(float(schedule(step)), 2) for step in (0, 1, 2, 4, 6, 9)]
+    [0.0, 0.5, 1.0, 0.5, 0.0, 0.0]
+    """
+    if _is_known_false(lambda: 0 <= np.asarray(warmup_steps) <= np.asarray(total_steps)):
+        raise ValueError(
+            f"`warmup_steps` is {warmup_steps} and `total_steps` is {total_steps}. "
+            "Choose a warm-up from 0 to `total_steps`, which includes it."
+        )
+    warmup, total = _as_float(warmup_steps), _as_float(total_steps)
+
+    def schedule(step: ArrayLike) -> jax.Array:
+        time = _as_float(step)
+        rising = initial + jnp.subtract(peak, initial) * _progress(time, warmup)
+        remaining = (1 + jnp.cos(jnp.pi * _progress(time - warmup, total - warmup))) / 2
+        return jnp.where(time < warmup, rising, final + jnp.subtract(peak, final) * remaining)
+
+    return schedule
+
+
+def _progress(elapsed: jax.Array, duration: jax.Array) -> jax.Array:
+    """The finished share of a phase, which may have no length."""
+    return jnp.where(elapsed < duration, elapsed / jnp.where(duration > 0, duration, 1), 1)
+
+
+def exponential(
+    initial: ArrayLike, *, decay_rate: ArrayLike, transition_steps: ArrayLike = 1
+) -> optax.Schedule:
+    """`initial * decay_rate ** (step / transition_steps)`, with every argument traceable.
+
+    >>> float(exponential(1.0, decay_rate=0.5, transition_steps=10)(20))
+    0.25
+    """
+    if _is_known_false(lambda: np.asarray(transition_steps) > 0):
+        raise ValueError(f"`transition_steps` is {transition_steps}. Make it positive.")
+    return lambda step: initial * decay_rate ** (_as_float(step) / transition_steps)
+
+
+def interpolated(steps: ArrayLike, values: ArrayLike) -> optax.Schedule:
+    """Join the knots `(steps[i], values[i])` with straight lines, and stay level outside them.
+
+    Both arguments may be traced, so a whole schedule can be learned as a few knots.
+
+    >>> schedule = interpolated([0, 10, 20], [0.0, 1.0, 0.5])
+    >>> [float(schedule(step)) for step in (5, 15, 30)]
+    [0.5, 0.75, 0.5]
+    """
+    times, heights = _as_float(steps), jnp.asarray(values)
+    if times.ndim != 1 or times.shape != heights.shape or not times.size:
+        raise ValueError(
+            f"`steps` has shape {times.shape} and `values` has shape {heights.shape}. "
+            "Pass two vectors of the same length, with at least one knot."
+        )
+    if _is_known_false(lambda: np.all(np.diff(steps) >= 0)):
+        raise ValueError(f"`steps` is {steps!r}, which decreases. Sort the knots by step.")
+    return lambda step: jnp.interp(_as_float(step), times, heights)
+
+
+def _is_known_false(condition: Callable[[], Any]) -> bool:
+    """Test a NumPy condition on values that may be traced, and so not yet known."""
+    try:
+        return not condition()
+    except jax.errors.TracerArrayConversionError:
+        return False

@@ -1,0 +1,253 @@
+"""Linear solvers for `implicit`. A solver is any function `(matvec, b) -> x` on trees.
+
+Each one here solves `(H + damping * I) x = b`, then measures the true relative residual
+`|b - (H + damping * I) x| / |b|`. If that exceeds `rtol` by more than rounding explains, it issues
+a `ConvergenceWarning`, also from inside jit and vmap. `rtol=None` turns the warning off.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jax.typing import ArrayLike
+from optax import tree
+
+from metagrad._autodiff.vectors import at_unit_scale, norm
+from metagrad._checks import PyTree, require_positive, whole_number
+
+__all__ = ["ConvergenceWarning", "cg", "dense", "minres", "neumann"]
+
+Matvec: TypeAlias = Callable[[PyTree], PyTree]
+Solver: TypeAlias = Callable[[Matvec, PyTree], PyTree]
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """A linear solve missed its tolerance, so the derivative that used it is inexact.
+
+    >>> with warnings.catch_warnings(record=True, action="always") as caught:
+    ...     x = cg(max_steps=1)(lambda v: jnp.array([1.0, 9.0]) * v, jnp.ones(2))
+    ...     jax.effects_barrier()
+    >>> caught[0].category is ConvergenceWarning
+    True
+    """
+
+
+def cg(max_steps: int = 100, *, damping: ArrayLike = 0.0, rtol: float | None = 1e-5) -> Solver:
+    """Conjugate gradients, for a positive definite Hessian such as that at a strict minimum.
+
+    Args:
+        max_steps: The most steps to take. Each costs one Hessian-vector product.
+        damping: Added to the Hessian's diagonal. It trades a bias for an easier solve.
+        rtol: The relative residual to reach. None spends `max_steps` and never warns.
+
+    >>> cg(damping=1.0)(lambda v: 3.0 * v, jnp.array([2.0, 4.0])).tolist()
+    [0.5, 1.0]
+    """
+    max_steps = whole_number(max_steps, "max_steps", least=1)
+
+    def method(matvec: Matvec, b: PyTree) -> PyTree:
+        return jax.scipy.sparse.linalg.cg(matvec, b, tol=_aim(rtol, b), maxiter=max_steps)[0]
+
+    remedy = (
+        f"Raise `max_steps` from {max_steps}, or add `damping`. If the Hessian may be indefinite, "
+        "as it is short of a minimum, train for longer or use `solvers.minres`."
+    )
+    return _checked("cg", method, damping, rtol, remedy)
+
+
+def minres(max_steps: int = 100, *, damping: ArrayLike = 0.0, rtol: float | None = 1e-5) -> Solver:
+    """MINRES (Paige and Saunders, 1975), for a Hessian that may be indefinite, as at a saddle.
+
+    Its residual never grows, and its memory does not depend on `max_steps`. The arguments are
+    those of `cg`.
+
+    >>> x = minres()(lambda v: jnp.array([2.0, -2.0]) * v, jnp.ones(2))
+    >>> [round(entry, 3) for entry in x.tolist()]
+    [0.5, -0.5]
+    """
+    max_steps = whole_number(max_steps, "max_steps", least=1)
+    remedy = (
+        f"Raise `max_steps` from {max_steps}. If the Hessian is close to singular, regularise the "
+        "objective or add `damping`."
+    )
+
+    def method(matvec: Matvec, b: PyTree) -> PyTree:
+        atol = _aim(rtol, b) * norm(b)
+
+        # Rounding hurts MINRES more than it does CG, so a second pass solves for what is left.
+        def refine(_: jax.Array, carry: tuple[Any, PyTree]) -> tuple[Any, PyTree]:
+            steps_left, x = carry
+            steps, correction = _minres(matvec, tree.sub(b, matvec(x)), steps_left, atol)
+            return steps_left - steps, tree.add(x, correction)
+
+        return lax.fori_loop(0, 2, refine, (max_steps, tree.zeros_like(b)))[1]
+
+    return _checked("minres", method, damping, rtol, remedy)
+
+
+def neumann(
+    steps: int, *, step_size: ArrayLike, damping: ArrayLike = 0.0, rtol: float | None = 1.0
+) -> Solver:
+    """The series `step_size * sum((I - step_size * H)**k b for k in range(steps))`.
+
+    It equals backpropagation through `steps` steps of gradient descent taken at the minimum
+    (Lorraine et al. 2020, arXiv 1911.02590), and converges if every eigenvalue of `H` lies between
+    0 and `2 / step_size`. Cutting it short is its purpose, so by default it warns only when it
+    diverges. Pass a smaller `rtol` to be told of more.
+
+    >>> float(neumann(3, step_size=0.5)(lambda v: v, 1.0))
+    0.875
+    """
+    steps = whole_number(steps, "steps", least=1)
+    require_positive(step_size, "step_size")
+
+    def method(matvec: Matvec, b: PyTree) -> PyTree:
+        size = jnp.asarray(step_size, tree.dtype(b))
+
+        def add_term(_: jax.Array, x: PyTree) -> PyTree:
+            return tree.add_scale(x, size, tree.sub(b, matvec(x)))
+
+        return lax.fori_loop(1, steps, add_term, tree.scale(size, b))
+
+    remedy = (
+        "A residual above 1 means that the series diverges: lower `step_size`, or add `damping` "
+        f"if the Hessian is indefinite. Otherwise raise `steps` from {steps}."
+    )
+    return _checked("neumann", method, damping, rtol, remedy)
+
+
+def dense(*, damping: ArrayLike = 0.0, rtol: float | None = 1e-5) -> Solver:
+    """Build the whole Hessian and factorise it. For up to a few thousand parameters.
+
+    >>> dense()(lambda v: jnp.array([2.0, -4.0]) * v, jnp.ones(2)).tolist()
+    [0.5, -0.25]
+    """
+
+    def method(matvec: Matvec, b: PyTree) -> PyTree:
+        flat, unravel = ravel_pytree(b)
+        columns = lax.map(
+            lambda unit: ravel_pytree(matvec(unravel(unit)))[0],
+            jnp.eye(flat.size, dtype=flat.dtype),
+            batch_size=min(flat.size, 64),  # each product holds a pass's activations
+        )
+        return unravel(jnp.linalg.solve(columns.T, flat))
+
+    remedy = "The Hessian is close to singular: regularise the objective, or add `damping`."
+    return _checked("dense", method, damping, rtol, remedy)
+
+
+def _aim(rtol: float | None, b: PyTree) -> float:
+    """Where to stop: a running residual drifts from the true one, and underflows at last."""
+    return max((rtol or 0.0) / 2, float(jnp.finfo(tree.dtype(b)).eps))
+
+
+def _minres(matvec: Matvec, b: PyTree, max_steps: Any, atol: jax.Array) -> tuple[Any, PyTree]:
+    # JAX has only GMRES for this case, which stores a basis and can stall when it restarts.
+    length, zeros = norm(b), tree.zeros_like(b)
+    one, zero = jnp.ones_like(length), jnp.zeros_like(length)
+
+    def over(vector: PyTree, divisor: jax.Array) -> PyTree:
+        return tree.scale(jnp.where(divisor == 0, 0, 1 / divisor), vector)
+
+    def advance(carry: Any) -> Any:
+        count, residual, x, beta, (v, v_old), (w, w_old), (cos, cos_old), (sin, sin_old) = carry
+        # Lanczos gives the next column of a tridiagonal matrix ...
+        u = tree.add_scale(matvec(v), -beta, v_old)
+        alpha = jnp.asarray(tree.vdot(v, u))
+        u = tree.add_scale(u, -alpha, v)
+        beta_new = norm(u)
+        # ... which the last two rotations and a new one make triangular.
+        far, near = sin_old * beta, sin * alpha + cos_old * cos * beta
+        diagonal = cos * alpha - cos_old * sin * beta
+        pivot = jnp.hypot(diagonal, beta_new)
+        cos_new, sin_new = over((diagonal, beta_new), pivot)
+        w_new = over(tree.add_scale(tree.add_scale(v, -near, w), -far, w_old), pivot)
+        x = tree.add_scale(x, cos_new * residual, w_new)
+        pairs = (over(u, beta_new), v), (w_new, w), (cos_new, cos), (sin_new, sin)
+        return count + 1, -sin_new * residual, x, beta_new, *pairs
+
+    def unfinished(carry: Any) -> jax.Array:
+        count, residual, *_ = carry
+        return (count < max_steps) & (jnp.abs(residual) > atol)
+
+    pairs = (over(b, length), zeros), (zeros, zeros), (one, one), (zero, zero)
+    count, _, x, *_ = lax.while_loop(unfinished, advance, (0, length, zeros, zero, *pairs))
+    return count, x
+
+
+def _checked(
+    name: str, method: Solver, damping: ArrayLike, rtol: float | None, remedy: str
+) -> Solver:
+    """Give `method` a damped system in one dtype at unit scale, and test its answer."""
+    require_positive(damping, "damping", or_zero=True)
+    if rtol is not None:
+        require_positive(rtol, "rtol")
+        rtol = float(rtol)
+
+    def solver(matvec: Matvec, b: PyTree) -> PyTree:
+        b = jax.tree.map(jnp.asarray, b)
+        dtype = jnp.result_type(jnp.float32, *(leaf.dtype for leaf in jax.tree.leaves(b)))
+
+        def damped(vector: PyTree) -> PyTree:
+            product = tree.cast(matvec(tree.cast_like(vector, b)), dtype)
+            return tree.add_scale(product, jnp.asarray(damping, dtype), vector)
+
+        def solve(target: PyTree) -> PyTree:
+            x = method(damped, target)
+            product, length = damped(x), norm(target)
+            residual = norm(tree.sub(target, product)) / length
+            if rtol is not None:
+                # The same product, rounded differently, shows what cannot be measured.
+                again = tree.scale(1 / 0.7, damped(tree.scale(0.7, x)))
+                rounding = jnp.minimum(10 * norm(tree.sub(product, again)) / length, 30 * rtol)
+                missed = (length > 0) & ~(residual <= rtol + rounding)
+                _on_any(functools.partial(_warn, name, rtol, remedy))(missed, residual)
+            # An iteration that meets a NaN stops, and would pass off its start as the answer.
+            return jax.tree.map(lambda leaf: jnp.where(jnp.isnan(residual), jnp.nan, leaf), x)
+
+        return tree.cast_like(at_unit_scale(solve, tree.cast(b, dtype)), b)
+
+    return solver
+
+
+def _on_any(callback: Callable[..., None]) -> Callable[[jax.Array, jax.Array], None]:
+    """Call the host once if any flag is set. A plain callback under vmap runs once per row."""
+
+    @jax.custom_batching.custom_vmap
+    def report(flags: jax.Array, values: jax.Array) -> None:
+        lax.cond(flags.any(), lambda: jax.debug.callback(callback, flags, values), lambda: None)
+
+    @report.def_vmap
+    def report_rows(size: int, batched: list[bool], *arrays: jax.Array) -> tuple[None, None]:
+        pairs = zip(arrays, batched, strict=True)
+        report(*(x if rows else jnp.broadcast_to(x, (size, *x.shape)) for x, rows in pairs))
+        return None, None
+
+    return report
+
+
+def _warn(name: str, rtol: float, remedy: str, missed: np.ndarray, residuals: np.ndarray) -> None:
+    missed, residuals = np.asarray(missed), np.asarray(residuals)
+    if not missed.any():
+        return
+    where = ""
+    if missed.size > 1:
+        where = f" This is the worst case; {missed.sum()} of {missed.size} batched solves missed."
+    precision = " Rounding may be the limit: loosen `rtol`, or use float64."
+    worst = residuals[missed].max()
+    if not np.isfinite(worst):
+        remedy = f"Check that the objective's second derivative is finite. {remedy}"
+    elif worst < np.sqrt(np.finfo(residuals.dtype).eps):
+        remedy += precision
+    warnings.warn(
+        f"solvers.{name} stopped at a relative residual of {worst:.1e}, above rtol={rtol:g}, so "
+        f"the implicit derivative is inexact.{where} {remedy}",
+        ConvergenceWarning,
+        stacklevel=1,
+    )

@@ -1,0 +1,1 @@
+"""One optimizer step, one loop, and what is composed directly from them."""

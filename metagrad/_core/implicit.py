@@ -1,0 +1,96 @@
+"""Differentiate a minimum by the implicit function theorem, whatever found it."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from metagrad import solvers
+from metagrad._autodiff.program import trace
+from metagrad._autodiff.root import as_root
+from metagrad._autodiff.tuning import trace_tuned
+from metagrad._autodiff.vectors import at_unit_scale, real_scalar, split_real
+from metagrad._checks import PyTree, first_difference, require_function
+from metagrad._core import trainable as leaves
+from metagrad._core.state import State
+
+
+def implicit(
+    objective: Callable[[PyTree], jax.typing.ArrayLike],
+    params: PyTree,
+    *,
+    solver: solvers.Solver | None = None,
+    trainable: leaves.Trainable = None,
+) -> PyTree:
+    """Return `params` unchanged, with the derivative of `argmin objective`.
+
+    The derivative is `-H^-1 d(grad objective)`, with respect to whatever `objective` closes over.
+    None flows into `params`, so under jit the steps that found them cost no memory. Both modes
+    and higher orders work. **It is only as good as `params` is a minimum**, which is not tested
+    here: `diagnostics.check_gradient` does that.
+
+    Args:
+        objective: `objective(params)`, the scalar that training minimised.
+        params: Its minimum: the result of any optimizer, or a model trained earlier.
+        solver: Any `(matvec, b) -> x` that solves `H x = b`. The default is `solvers.cg()`.
+        trainable: As for a `Learner`. Leaves that training left frozen, and integer leaves, are
+            inputs of the objective and keep their own derivative.
+
+    >>> def shrunk_mean(decay):
+    ...     objective = lambda w: (w - 3.0) ** 2 + decay * w**2
+    ...     return implicit(objective, 3.0 / (1 + decay))
+    >>> float(jax.grad(shrunk_mean)(1.0))
+    -0.75
+    """
+    require_function(objective, "objective", "lambda params: scalar")
+    solver = solvers.cg() if solver is None else solver
+    _require_solver(solver)
+    if isinstance(params, State):
+        raise TypeError(
+            "`params` is a State, but only parameters are optimal. Pass `state.params`."
+        )
+    active, frozen = leaves.split(params, trainable)
+    point, discrete = split_real(active, "params")
+    point, frozen = lax.stop_gradient(point), leaves.merge(discrete, frozen)
+
+    def value(point: PyTree) -> jax.Array:
+        return real_scalar(objective(leaves.merge(point, frozen)), "objective")
+
+    program = trace_tuned(value, point)
+    gradient = trace(jax.grad(lambda point: program(point)), point)
+
+    def solve(point: PyTree, b: PyTree) -> PyTree:
+        # The Hessian is symmetric, and reverse mode also gets through a `custom_vjp`.
+        _, pullback = jax.vjp(lambda point: gradient(point), point)
+        matvec = jax.jit(lambda vector: _tied(*pullback(vector)))  # traced once, not per use
+        return _tied(lax.custom_linear_solve(matvec, _tied(b), checked_solver, symmetric=True))
+
+    def checked_solver(matvec: Callable[[PyTree], PyTree], b: PyTree) -> PyTree:
+        return at_unit_scale(lambda b: _like(b, solver(matvec, b)), b)
+
+    return leaves.merge(as_root(gradient, trace(solve, point, point), point), frozen)
+
+
+def _tied(tree: PyTree) -> PyTree:
+    """Make each leaf depend on all: `custom_linear_solve` fails if only some have a derivative."""
+    zero = sum((0 * leaf).sum() for leaf in jax.tree.leaves(tree))
+    return jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, leaf.dtype), tree)
+
+
+def _require_solver(solver: solvers.Solver) -> None:
+    require_function(solver, "solver", "solvers.cg()")
+    if solver in (solvers.cg, solvers.dense, solvers.minres, solvers.neumann):
+        raise TypeError(
+            f"`solver` is the function `{solver.__name__}`, which was not called. "
+            f"Call it with its settings, as in `solvers.{solver.__name__}(...)`."
+        )
+
+
+def _like(b: PyTree, x: PyTree) -> PyTree:
+    if difference := first_difference(b, x, "b", dtypes=False):
+        raise TypeError(
+            f"From the `b` that `solver` got to the `x` that it returned, {difference}. "
+            "Return the solution alone, shaped like `b`."
+        )
+    return x

@@ -1,0 +1,73 @@
+"""Show what the automatic settings chose, and the memory needed, without running anything."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """What `plan` found. Print it for a summary.
+
+    Attributes:
+        choices: A sentence for each distinct `unroll` and `map_tasks`, for people to read.
+        working_bytes: The memory that the compiled program needs beside its inputs and outputs.
+        argument_bytes: The size of its inputs.
+        output_bytes: The size of its outputs.
+    """
+
+    choices: tuple[str, ...]
+    working_bytes: int
+    argument_bytes: int
+    output_bytes: int
+
+    def __str__(self) -> str:
+        memory = (
+            f"memory: {spell_bytes(self.working_bytes)} working, "
+            f"{spell_bytes(self.argument_bytes)} of arguments, "
+            f"{spell_bytes(self.output_bytes)} of outputs"
+        )
+        return "\n".join([*self.choices, memory])
+
+
+def plan(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
+    """Compile `fn` for these arguments, which may be `jax.ShapeDtypeStruct`s, and do not run it.
+
+    Pass the function that you would jit, `jax.grad` included.
+
+    >>> import metagrad as mg
+    >>> def decay(x):
+    ...     return mg.unroll(lambda x, _: (jax.numpy.sin(x), None), x, mg.repeat(None, 100),
+    ...                      checkpoints=20)[0]
+    >>> plan(jax.grad(decay), 1.0).choices
+    ('unroll of 100 steps: checkpoints nested 10 x 10, storing 20 states of 4 B',)
+    """
+    lowered = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args, **kwargs)
+    notes = re.findall(r"metagrad\[(.*?)\]", lowered.as_text(debug_info=True))
+    memory = lowered.compile().memory_analysis()
+    if memory is None:
+        raise RuntimeError(f"The {jax.default_backend()} backend does not report its memory use.")
+    return Plan(
+        choices=tuple(dict.fromkeys(notes)),
+        working_bytes=memory.temp_size_in_bytes,
+        argument_bytes=memory.argument_size_in_bytes,
+        output_bytes=memory.output_size_in_bytes,
+    )
+
+
+def noted(choice: str) -> AbstractContextManager[None]:
+    """Label the operations traced within. Unlike a log, a label survives JAX's caches."""
+    return jax.named_scope(f"metagrad[{choice}]")
+
+
+def spell_bytes(count: float) -> str:
+    """Spell a size as `1.2 MB`."""
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"

@@ -1,0 +1,112 @@
+"""Figures. Each function draws on the axes that it is given, or on new ones, and returns them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from metagrad.diagnostics import GradientCheck, Smoothness, Trajectory
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = ["gradient_check", "smoothness", "trajectory"]
+
+_COLOURS = {"right": "tab:green", "inconclusive": "tab:orange", "wrong": "tab:red"}
+
+
+def trajectory(report: Trajectory, ax: Axes | None = None, *, label: str | None = None) -> Axes:
+    """The meta-gradient's norm at each step, and where it stops being finite.
+
+    Draw several reports on the same axes, each with a `label`, to compare them.
+
+    >>> import metagrad as mg
+    >>> from matplotlib.figure import Figure
+    >>> step, loss = lambda x, _: (2 * x, None), lambda x, _: x
+    >>> report = mg.diagnostics.trajectory(step, 1.0, mg.repeat(None, 9), loss)
+    >>> trajectory(report, Figure().subplots()).get_yscale()
+    'log'
+    """
+    ax = _axes(ax, report, Trajectory, "trajectory")
+    shown = np.where(np.isfinite(report.norms) & (report.norms > 0), report.norms, np.nan)
+    (line,) = ax.plot(shown, label=label)
+    if found := report.nonfinite:
+        name = f"first non-finite {found.kind}: {found.leaf}"
+        ax.axvline(max(found.step, 0), color=line.get_color(), linestyle=":", label=name)
+    if np.isfinite(shown).any():
+        ax.set_yscale("log")
+    ax.set(xlabel="inner step", ylabel="meta-gradient norm")
+    ax.update_datalim([(0, 1), (len(shown) - 1, 1)], updatey=False)
+    ax.autoscale_view()
+    if label or found:
+        ax.legend()
+    return ax
+
+
+def smoothness(report: Smoothness, ax: Axes | None = None, *, label: str | None = None) -> Axes:
+    """Actual over predicted change against the step's length. A ring marks the real step.
+
+    >>> import metagrad as mg
+    >>> from matplotlib.figure import Figure
+    >>> report = mg.diagnostics.smoothness(lambda x: x**2, 1.0)
+    >>> smoothness(report, Figure().subplots()).get_xlabel()
+    'step length'
+    """
+    ax = _axes(ax, report, Smoothness, "smoothness")
+    if not ax.patches:
+        ax.axhspan(0.5, 1.5, color="0.9", zorder=0)
+    low, high = -1.0, 2.5  # ratios beyond these are drawn at the edge
+    (line,) = ax.plot(report.lengths, report.ratios.clip(low, high), ".-", label=label)
+    real = np.clip(report.ratio, low, high)
+    ax.plot(report.step_length, real, "o", color=line.get_color(), fillstyle="none", markersize=11)
+    ax.set(xscale="log", xlabel="step length", ylabel="actual / predicted change")
+    ax.set_ylim(low - 0.1, high + 0.1)
+    if label:
+        ax.legend()
+    return ax
+
+
+def gradient_check(report: GradientCheck, ax: Axes | None = None) -> Axes:
+    """The error along each direction, with its error bar, relative to the leaf's largest slope.
+
+    >>> import metagrad as mg
+    >>> from matplotlib.figure import Figure
+    >>> report = mg.diagnostics.check_gradient(lambda meta: meta["lr"] ** 2, {"lr": 1.0})
+    >>> gradient_check(report, Figure().subplots()).get_yticklabels()[0].get_text()
+    'meta/lr'
+    """
+    ax = _axes(ax, report, GradientCheck, "check_gradient")
+    leaves = list(dict.fromkeys(row.leaf for row in report.directions))
+    for place, leaf in enumerate(leaves):
+        rows = [row for row in report.directions if row.leaf == leaf]
+        sizes = np.array([(row.claimed, row.measured, row.uncertainty) for row in rows])
+        scale = np.abs(sizes[np.isfinite(sizes)]).max(initial=0) or 1.0
+        for number, row in enumerate(rows):
+            height = place + 0.5 * (number - (len(rows) - 1) / 2) / len(rows)
+            gap, bar = (row.claimed - row.measured) / scale, row.uncertainty / scale
+            colour = _COLOURS[row.verdict]
+            if np.isfinite(gap):
+                ax.errorbar(gap, height, xerr=bar, fmt="o", markersize=4, color=colour)
+            else:
+                ax.text(0, height, " not finite", color=colour, verticalalignment="center")
+    for verdict in dict.fromkeys(row.verdict for row in report.directions):
+        ax.plot([], [], "o", color=_COLOURS[verdict], label=verdict)
+    ax.axvline(0, color="0.6", linewidth=1, zorder=0)
+    ax.set_yticks(range(len(leaves)), leaves)
+    ax.set(xlabel="relative error of the gradient", ylim=(len(leaves) - 0.5, -0.5))
+    ax.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, frameon=False)
+    return ax
+
+
+def _axes(ax: Axes | None, report: object, kind: type, maker: str) -> Axes:
+    if not isinstance(report, kind):
+        raise TypeError(
+            f"`report` is a {type(report).__name__}, but it must be a {kind.__name__}. "
+            f"Pass what `diagnostics.{maker}` returns."
+        )
+    if ax is not None:
+        return ax
+    from matplotlib import pyplot
+
+    return pyplot.subplots(layout="constrained")[1]

@@ -1,0 +1,51 @@
+"""Find a data set's files on disk, or else download them."""
+
+import os
+from pathlib import Path
+
+
+def data_folder(folder: str | os.PathLike[str] | None) -> Path:
+    """`folder`, or else `$METAGRAD_DATA`, or else the user's cache."""
+    if folder is None:
+        import pooch
+
+        folder = os.environ.get("METAGRAD_DATA") or pooch.os_cache("metagrad")
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"`folder` is {folder!r}, but it must be a path. Pass a str or a Path.")
+    path = Path(folder).expanduser().absolute()
+    if path.is_file():
+        raise ValueError(f"The data folder {path} is a file. Pass the folder that holds the data.")
+    return path
+
+
+def locate(
+    root: Path, data_set: str, url: str, forms: dict[str, list[str]], md5: dict[str, str]
+) -> dict[str, Path]:
+    """Where each part of a data set is. A part that is in none of its `forms` gets the first."""
+    home = root if root.name == data_set else root / data_set
+    sources, missing = {}, {}
+    for part, names in forms.items():
+        places = [folder / name for folder in (home, root) for name in names]
+        sources[part] = next((place for place in places if place.exists()), places[0])
+        if not sources[part].exists():
+            missing[f"{url}/{names[0]}"] = md5[part]
+    if missing:
+        _download(missing, home)
+    return sources
+
+
+def _download(urls: dict[str, str], folder: Path) -> None:
+    """Fetch each URL into `folder`. A file appears only once it has the md5 that `urls` gives."""
+    import pooch
+
+    downloader = pooch.HTTPDownloader(stream=False)  # a streamed error leaves its socket open
+    for url, md5 in urls.items():
+        try:
+            pooch.retrieve(url, f"md5:{md5}", url.rpartition("/")[2], folder, downloader=downloader)
+        except (OSError, ValueError) as error:
+            listing = "".join(f"\n  {url}" for url in urls)
+            raise FileNotFoundError(
+                f"The data is not on disk, and downloading it failed. Put these files, packed or "
+                f"unpacked, into {folder}{listing}\nor set METAGRAD_DATA to a folder that has "
+                f"them. The download failed with: {error}"
+            ) from error

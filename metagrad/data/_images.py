@@ -1,0 +1,137 @@
+"""Load a folder or archive with a sub-folder of images per class."""
+
+import collections
+import io
+import itertools
+import os
+import warnings
+from pathlib import Path, PurePosixPath
+
+import jax.numpy as jnp
+import numpy as np
+
+from metagrad._checks import whole_number
+from metagrad.data._archives import Opener, members, read
+from metagrad.data._classes import Classes
+
+MOST_FILE_BYTES = 64 * 2**20
+MOST_PIXELS = 64_000_000
+MOST_LOADED_BYTES = 8 * 2**30
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "PPM")
+_SUFFIXES = ".png .jpg .jpeg .jpe .jfif .gif .bmp .tif .tiff .webp .ppm .pgm .pbm .pnm"
+# These are images too, so skipping them would silently lose data.
+_UNREADABLE = ".heic .heif .avif .jxl .jp2 .svg .psd .dng .cr2 .cr3 .nef .arw .dcm"
+
+
+def images(
+    source: str | os.PathLike[str], *, size: int = 28, channels: int = 3, depth: int | None = None
+) -> Classes:
+    """Load `source/<class>/<image>` as float32 `[images, size, size, channels]` from 0 to 1.
+
+    Each image is turned upright, laid on white if it is transparent, cropped to its central square
+    and scaled. Hidden files, files that are not images, and folders that merely wrap all the
+    classes are ignored.
+
+    Args:
+        source: A folder, or a zip or tar archive of one.
+        size: The side of the result, in pixels.
+        channels: 3 for RGB, or 1 for grey.
+        depth: How many levels of folders name a class. It is needed only if there are several:
+            for `birds/owl/1.png`, 1 makes the class `birds` and 2 makes it `birds/owl`.
+
+    >>> images("photos.zip", size=32).names  # doctest: +SKIP
+    ('cats', 'dogs', 'owls')
+    """
+    whole_number(size, "size", least=1)
+    if whole_number(channels, "channels") not in (1, 3):
+        raise ValueError(f"`channels` is {channels}. Pass 3 for RGB, or 1 for grey.")
+    if not isinstance(source, str | os.PathLike):
+        raise TypeError(f"`source` is {source!r}, but it must be a path. For arrays, use `group`.")
+    path = Path(source).expanduser()
+    if not path.exists():
+        raise FileNotFoundError(
+            f"{path} does not exist. Pass a folder with a sub-folder per class."
+        )
+    with members(path, "Replace it with a whole copy, or pass a folder.") as found:
+        files = [file for file in found if _is_image(path, file)]
+        labels = _labels(path, files, depth)
+        if (needed := 4 * len(files) * size * size * channels) > MOST_LOADED_BYTES:
+            raise ValueError(
+                f"The {len(files):,} images in {path} would take {needed / 2**30:.1f} GiB, past "
+                f"the limit of {MOST_LOADED_BYTES / 2**30:g} GiB. Lower `size`, or use fewer."
+            )
+        order = sorted(files, key=lambda file: (labels[file], _bare(file).with_suffix(""), file))
+        rows = {file: row for row, file in enumerate(order)}
+        pixels = np.empty((len(files), size, size, channels), np.float32)
+        for file in files:
+            pixels[rows[file]] = _decode(path, file, found[file], size, channels)
+    counts = collections.Counter(labels[file] for file in order)
+    return Classes(jnp.asarray(pixels), tuple(counts), tuple(counts.values()))
+
+
+def _bare(file: PurePosixPath) -> PurePosixPath:
+    return file.with_suffix("") if file.suffix.lower() == ".gz" else file
+
+
+def _is_image(source: Path, file: PurePosixPath) -> bool:
+    suffix = _bare(file).suffix.lower()
+    if suffix in _UNREADABLE.split():
+        raise ValueError(f"In {source}, {file} cannot be read. Convert it to PNG or JPEG.")
+    return suffix in _SUFFIXES.split()
+
+
+def _labels(
+    source: Path, files: list[PurePosixPath], depth: int | None
+) -> dict[PurePosixPath, str]:
+    if not files:
+        raise ValueError(f"{source} holds no image ({_SUFFIXES}). Pass the folder of the classes.")
+    folders = {file: file.parent.parts for file in files}
+    levels = zip(*folders.values(), strict=False)
+    wrappers = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    folders = {file: parts[wrappers:] for file, parts in folders.items()}
+    levels_wanted = 1 if depth is None else whole_number(depth, "depth", least=1)
+    if loose := [file for file in files if len(folders[file]) < levels_wanted]:
+        raise ValueError(
+            f"In {source}, {min(loose)} is not in a class's folder. Give each of at least two "
+            f"classes a sub-folder, {levels_wanted} deep, and move or remove other images."
+        )
+    if depth is None and (deep := [file for file in files if len(folders[file]) > 1]):
+        parts = folders[min(deep)]
+        raise ValueError(
+            f"In {source}, {min(deep)} is in several folders, so its class is unclear. Set `depth` "
+            f"to 1 for {parts[0]!r} or {len(parts)} for {'/'.join(parts)!r}, or pass a sub-folder."
+        )
+    return {file: "/".join(parts[:levels_wanted]) for file, parts in folders.items()}
+
+
+def _decode(
+    source: Path, file: PurePosixPath, opener: Opener, size: int, channels: int
+) -> np.ndarray:
+    from PIL import Image, ImageOps
+
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image: Image.Image = Image.open(
+                io.BytesIO(read(opener, MOST_FILE_BYTES)), "r", _FORMATS
+            )
+        if image.width * image.height > MOST_PIXELS:
+            raise ValueError(
+                f"it has {image.width}x{image.height} pixels, past the limit of {MOST_PIXELS:,}"
+            )
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
+            values = np.asarray(image) / (1 if image.mode == "F" else 65535)
+            if not 0 <= values.min() <= values.max() <= 1:
+                raise ValueError("its values are neither 16-bit nor from 0 to 1")
+            image = Image.fromarray((255 * values).round().astype(np.uint8))
+        if image.has_transparency_data:
+            paper = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(paper, image.convert("RGBA"))
+        image = image.convert("RGB" if channels == 3 else "L")
+        image = ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS)
+    except Exception as error:  # zipfile, zlib and Pillow each have errors of their own
+        reason = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error
+        raise ValueError(
+            f"In {source}, {file} cannot be loaded: {reason}. Replace, shrink or remove it."
+        ) from error
+    return np.asarray(image, np.float32).reshape(size, size, channels) / 255

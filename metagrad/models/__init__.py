@@ -1,0 +1,5 @@
+"""Use a Flax Linen, Flax NNX or Equinox model as parameters, state and a pure function."""
+
+from metagrad.models._split import SplitModel, split
+
+__all__ = ["SplitModel", "split"]

@@ -1,0 +1,1 @@
+"""Training driven from the host: progress, callbacks, saving and resuming."""

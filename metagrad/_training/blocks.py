@@ -1,0 +1,144 @@
+"""Run any stretch of a feed with one compiled program.
+
+The stretch's start and length are arguments of the program. So a run compiles once, and where it
+is cut, by the clock or by a kill, cannot change a single bit of the answer.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from metagrad._checks import PyTree, named_leaves
+from metagrad._core.feeds import Feed, Stream
+from metagrad._core.unroll import Step, _fill, _is_staging, _Loop, _prepare
+from metagrad._training.arrays import plain, typed
+from metagrad._training.batches import Stored, Streamed
+
+_OUTPUT_BUFFER_BYTES = 2**18  # cleared once per block, so it must be cheap beside a short block
+_FINITE, _INFINITE, _NAN = 0, 1, 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """What some steps gave."""
+
+    moving: list[jax.Array]  # the leaves of the state that steps change
+    rows: list[np.ndarray]  # per leaf of the outputs, its plain values with a row per step
+    faults: np.ndarray  # per moving leaf, the worst that it holds: _FINITE, _INFINITE or _NAN
+
+
+class Blocks:
+    """A step function and its feed, traced and checked as `unroll` does it."""
+
+    def __init__(self, step: Step[Any], state: PyTree, feed: Feed) -> None:
+        self.batches = Streamed(feed) if isinstance(feed, Stream) else Stored(feed)
+        self._loop, leaves = _prepare(step, state, self.batches.template, "off", None, None)
+        inputs = jax.tree.leaves((self._loop, leaves, self.batches.template))
+        if _is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in inputs):
+            raise TypeError(
+                "`fit` is driven from the host, so it cannot run under jit, grad, vmap or another "
+                "transformation. Use `unroll` there: it takes the same step, state and feed."
+            )
+        self.steps = len(feed)
+        self.initial = self.moving(leaves)
+        self.state_types, self.output_types = self._loop.step.outputs
+        self._rows = jax.tree.leaves(jax.eval_shape(plain, self.output_types))
+        row_bytes = sum(math.prod(row.shape) * row.dtype.itemsize for row in self._rows)
+        self.capacity = max(
+            1, min(self.batches.capacity, _OUTPUT_BUFFER_BYTES // max(row_bytes, 1))
+        )
+        self._compiled = _compiled_block(jax.tree.structure(self._loop), self.capacity)
+
+    def run(self, moving: list[jax.Array], start: int, count: int) -> Block:
+        """Take `count` steps, at most `capacity`, of which the first gets batch `start`."""
+        xs, offset = self.batches.rows(start, count)
+        moving, buffers, faults = self._compiled(self._loop, moving, xs, offset, count)
+        return Block(moving, [np.asarray(buffer)[:count] for buffer in buffers], np.asarray(faults))
+
+    def moving(self, leaves: list[Any]) -> list[Any]:
+        """Of one value per leaf of the state, those of the leaves that steps change."""
+        return [leaf for leaf, fixed in zip(leaves, self._loop.fixed, strict=True) if fixed is None]
+
+    def state(self, moving: list[jax.Array]) -> PyTree:
+        """The whole state."""
+        return jax.tree.unflatten(
+            jax.tree.structure(self.state_types), _fill(self._loop.fixed, moving)
+        )
+
+    def empty_rows(self) -> list[np.ndarray]:
+        """Room on the host for the outputs of the whole feed."""
+        return [np.empty((self.steps, *row.shape), row.dtype) for row in self._rows]
+
+    def outputs(self, rows: list[np.ndarray]) -> PyTree:
+        """The stacked outputs, as `unroll` returns them."""
+        types, structure = jax.tree.flatten(self.output_types)
+        return jax.tree.unflatten(structure, map(typed, jax.device_put(rows), types))
+
+    def require_finite(self, before: list[jax.Array], start: int, count: int, block: Block) -> None:
+        """Raise if `block` ended badly, after replaying parts of it to find the step."""
+        if not block.faults.any() or not self._faulty(block).any():
+            return
+        while count > 1:
+            half = count // 2
+            early = self.run(before, start, half)
+            if self._faulty(early).any():
+                block, count = early, half
+            else:
+                before, start, count = early.moving, start + half, count - half
+        index = int(self._faulty(block).argmax())
+        name, _ = self.moving(named_leaves(self.state_types, "state"))[index]
+        raise FloatingPointError(
+            f"The state is not finite after step {start + 1} of {self.steps} (batch {start}, "
+            f"counting from 0): {name} holds {'NaN' if block.faults[index] == _NAN else 'inf'}. "
+            "Check that batch, lower the learning rate or clip the gradients. If the value is "
+            "meant, pass `check_finite=False`."
+        )
+
+    def _faulty(self, block: Block) -> np.ndarray:
+        return block.faults > self._allowed_faults
+
+    @functools.cached_property
+    def _allowed_faults(self) -> np.ndarray:
+        # A leaf that starts with an infinity uses it as a value, as "the best loss so far" does.
+        return np.minimum(self.run(self.initial, 0, 0).faults, _INFINITE)
+
+
+@functools.lru_cache(maxsize=8)
+def _compiled_block(structure: Hashable, capacity: int) -> Callable[..., Any]:
+    """One jit per distinct loop. What the loop closed over is an argument, not a constant."""
+    return jax.jit(functools.partial(_block, capacity))
+
+
+def _block(
+    capacity: int, loop: _Loop, moving: list[jax.Array], xs: PyTree, start: int, count: int
+) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
+    def body(index: jax.Array, carry: Any) -> Any:
+        moving, buffers = carry
+        moving, output = loop.body(moving, jax.tree.map(lambda x: _row(x, start + index), xs))
+        rows = jax.tree.leaves(plain(output))
+        return moving, [
+            lax.dynamic_update_index_in_dim(buffer, row, index, 0, allow_negative_indices=False)
+            for buffer, row in zip(buffers, rows, strict=True)
+        ]
+
+    rows = jax.tree.leaves(jax.eval_shape(plain, loop.step.outputs[1]))
+    buffers = [jnp.zeros((capacity, *row.shape), row.dtype) for row in rows]
+    moving, buffers = lax.fori_loop(0, count, body, (moving, buffers))
+    return moving, buffers, jnp.asarray([_worst(leaf) for leaf in moving], jnp.int32)
+
+
+def _row(stacked: jax.Array, index: jax.Array) -> jax.Array:
+    return lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
+
+
+def _worst(leaf: jax.Array) -> jax.typing.ArrayLike:
+    if not jnp.issubdtype(leaf.dtype, jnp.inexact):
+        return _FINITE
+    return jnp.where(jnp.isnan(leaf), _NAN, jnp.isinf(leaf).astype(jnp.int32)).max(initial=_FINITE)

@@ -1,0 +1,230 @@
+"""Save a run into a directory, and resume it from there.
+
+A save only adds: a new state folder, and rows at the ends of files. Replacing the manifest then
+commits it, so a kill at any moment leaves the earlier save whole.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from metagrad._checks import PyTree, describe, named_leaves
+from metagrad._training import fingerprint, history, manifest, storage
+from metagrad._training.arrays import as_bytes, plain, typed
+from metagrad._training.batches import Streamed
+from metagrad._training.blocks import Blocks
+
+_STATE = re.compile(r"state-\d+(\.orbax-checkpoint-tmp.*)?")
+_OUTPUTS = re.compile(r"outputs-\d+\.bin")
+
+
+class Directory:
+    """The saves of one run. Nothing is written until the run there is known to be this one."""
+
+    def __init__(self, path: Path, blocks: Blocks, settings: dict[str, Any]) -> None:
+        self.path = path
+        self.saved = manifest.Manifest()
+        self.reported = 0  # the step of the history's last line
+        self._blocks = blocks
+        self._fingerprinter = fingerprint.Fingerprinter(blocks)
+        self._identity: dict[str, Any] = {
+            "settings": settings,
+            "state": _types(blocks.state_types, "state"),
+            "outputs": _types(blocks.output_types, "outputs"),
+        }
+
+    def resume(self, rows: list[np.ndarray]) -> list[jax.Array]:
+        """Return the saved state's moving leaves, and read the outputs so far into `rows`."""
+        if (self.path / manifest.NAME).exists():
+            self.saved = manifest.read(self.path)
+        elif found := [*self._entries(_STATE), *self._entries(_OUTPUTS), *self._history()]:
+            raise manifest.damaged(self.path, f"it has {found[0].name} but no {manifest.NAME}")
+        else:
+            manifest.write(self.path, self.saved)
+        moving = self._blocks.initial
+        if self.saved.step:
+            self._require_same_kind()
+            moving = self._read_state()
+            self._require_same_behaviour(moving)
+            for index, leaf in enumerate(rows):
+                with (self.path / _outputs_name(index)).open("rb") as file:
+                    file.readinto(as_bytes(leaf[: self.saved.step]))
+        self._drop_uncommitted()
+        return moving
+
+    def save(
+        self, step: int, moving: list[jax.Array], rows: list[np.ndarray], seconds: float
+    ) -> None:
+        """Commit the state after `step` steps, and the outputs up to there."""
+        if step == self.saved.step:
+            return
+        folder = self.path / _state_name(step)
+        storage.write_arrays(folder, _host_leaves(self._blocks.state(moving)))
+        written = [*self._history(), *sorted(folder.rglob("*")), *self.path.glob(folder.name)]
+        for index, leaf in enumerate(rows):
+            written.append(self.path / _outputs_name(index))
+            storage.append(written[-1], as_bytes(leaf[self.saved.step : step]))
+        files = {}
+        for path in (*written, self.path):
+            storage.flush(path)
+            if path.is_file():
+                name = path.relative_to(self.path).as_posix()
+                files[name] = storage.measure(path, known=self._committed(name))
+        saved = manifest.Manifest(
+            step=step,
+            seconds=seconds,
+            files=files,
+            fingerprint=self._fingerprinter.take(step, moving),
+            environment=fingerprint.environment(),
+            **self._identity,
+        )
+        manifest.write(self.path, saved)
+        self.saved = saved
+        self._drop_other_states()
+
+    def report(self, step: int, seconds: float, outputs: PyTree, returned: PyTree) -> None:
+        """Add a line to the history."""
+        storage.append(self.path / history.NAME, history.line(step, seconds, outputs, returned))
+        self.reported = step
+
+    def _require_same_kind(self) -> None:
+        for field, current in self._identity.items():
+            saved = getattr(self.saved, field)
+            if saved != current:
+                raise self._another_run(_first_change(dict(saved), dict(current), field))
+        if self.saved.step > self._blocks.steps:
+            raise ValueError(
+                f"The run in {self.path} has taken {self.saved.step} steps, but only "
+                f"{self._blocks.steps} are asked for. Ask for at least as many, or choose "
+                "another directory. It was left untouched."
+            )
+
+    def _require_same_behaviour(self, moving: list[jax.Array]) -> None:
+        step, saved = self.saved.step, self.saved.fingerprint
+        if (current := self._fingerprinter.take(step, moving)) == saved:
+            return
+        again = fingerprint.Fingerprinter(self._blocks).take(step, moving)
+        if not (difference := fingerprint.difference(saved, current, again)):
+            return
+        if self.saved.environment == fingerprint.environment():
+            error = self._another_run(difference)
+            if isinstance(self._blocks.batches, Streamed):
+                error.add_note(
+                    "Seed the stream so that it repeats, or use `replay=False` throughout."
+                )
+            error.add_note(
+                f'If only the machine has changed, set "environment" to null in {manifest.NAME}.'
+            )
+            raise error
+        warnings.warn(
+            f"Resuming the run in {self.path} although {difference}, because other software or "
+            f"hardware may explain that: it was saved with {self.saved.environment}. If a setting "
+            "has changed, stop now and choose another directory.",
+            stacklevel=2,
+        )
+
+    def _another_run(self, difference: str) -> ValueError:
+        return ValueError(
+            f"{self.path} holds a run of another model or with other settings: {difference}. "
+            "Choose another directory, or resume with the initial state, data and settings that "
+            "started it. It was left untouched."
+        )
+
+    def _read_state(self) -> list[jax.Array]:
+        blocks = self._blocks
+        like = _host_leaves(blocks.state(blocks.initial))
+        arrays = blocks.moving(storage.read_arrays(self.path / _state_name(self.saved.step), like))
+        leaves = []
+        for array, initial in zip(arrays, blocks.initial, strict=True):
+            leaf = typed(jax.device_put(array), initial)
+            leaves.append(jax.device_put(leaf, initial.sharding) if initial.committed else leaf)
+        return leaves
+
+    def _drop_uncommitted(self) -> None:
+        """Remove what a killed run wrote after its last save."""
+        self._drop_other_states()
+        for path in self._entries(_OUTPUTS):
+            _cut(path, self._committed(path.name)[0])
+        for path in self._history():
+            content, size = path.read_bytes(), self._committed(path.name)[0]
+            lines = content[:size].splitlines(keepends=True)
+            # A step is reported after it is saved, so its own line is the first beyond the save.
+            following = content[size:].splitlines(keepends=True)[:1]
+            lines += [line for line in following if history.step_of(line) == self.saved.step]
+            _cut(path, sum(map(len, lines)))
+            self.reported = (history.step_of(lines[-1]) or 0) if lines else 0
+
+    def _drop_other_states(self) -> None:
+        for path in self._entries(_STATE):
+            if path.name != _state_name(self.saved.step):
+                shutil.rmtree(path)
+
+    def _committed(self, name: str) -> storage.Extent:
+        return self.saved.files.get(name, storage.EMPTY)
+
+    def _entries(self, pattern: re.Pattern[str]) -> list[Path]:
+        return [path for path in self.path.iterdir() if pattern.fullmatch(path.name)]
+
+    def _history(self) -> list[Path]:
+        return list(self.path.glob(history.NAME))
+
+
+@contextlib.contextmanager
+def opened(directory: Any, blocks: Blocks, settings: Any) -> Iterator[Directory]:
+    """Check the arguments of `fit`, and hold the directory for this run alone."""
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError(f"`directory` is {directory!r}, but it must be a path. Pass a str or Path.")
+    if "://" in os.fspath(directory):
+        raise ValueError(f"`directory` is the URL {directory}. Pass a local or a mounted path.")
+    try:
+        if not isinstance(settings, Mapping | None):
+            raise TypeError(f"it is a {type(settings).__name__}")
+        settings = json.loads(json.dumps(dict(settings or {}), allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"`settings` must be a dict of JSON values ({error}). Convert them, as with `float`."
+        ) from error
+    path = Path(directory).expanduser().absolute()
+    if path.is_file():
+        raise ValueError(f"{path} is a file, but a run needs a directory. Choose another path.")
+    path.mkdir(parents=True, exist_ok=True)
+    with storage.locked(path):
+        yield Directory(path, blocks, settings)
+
+
+def _state_name(step: int) -> str:
+    return f"state-{step}"
+
+
+def _outputs_name(index: int) -> str:
+    return f"outputs-{index}.bin"
+
+
+def _types(tree: PyTree, root: str) -> list[list[str]]:
+    return [[name, describe(leaf)] for name, leaf in named_leaves(tree, root)]
+
+
+def _host_leaves(tree: PyTree) -> list[np.ndarray]:
+    return [np.asarray(leaf) for leaf in jax.tree.leaves(plain(tree))]
+
+
+def _first_change(saved: dict[str, Any], current: dict[str, Any], field: str) -> str:
+    for name in saved | current:
+        was, now = saved.get(name, "absent"), current.get(name, "absent")
+        if was != now:
+            return f"{name} was {was} and is now {now}"
+    return f"the leaves of the {field} are in another order"
+
+
+def _cut(path: Path, size: int) -> None:
+    if path.stat().st_size > size:  # so that a finished run opens without write access
+        os.truncate(path, size)

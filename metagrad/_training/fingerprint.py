@@ -1,0 +1,116 @@
+"""Tell whether a saved run is the beginning of the run that is asked for.
+
+A step function's settings hide in its closure, and its traced program changes with every release
+of JAX. So a run is known by what it does: where it starts, and how far a step moves it, both at the
+start and at the saved step. These summaries are stored, so their arithmetic is part of the format.
+"""
+
+import collections
+import functools
+import importlib.metadata
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metagrad._checks import PyTree, named_leaves
+from metagrad._training.arrays import plain
+from metagrad._training.blocks import Blocks
+
+Sketches: TypeAlias = dict[str, list[float]]  # per group of leaves: a tolerance, then three sums
+
+_SAMPLES_PER_LEAF = 2**16
+_TOLERANCE = 1e-3  # far above what another processor's rounding does to one step
+_NOISE_MARGIN = 10
+_WHERE = {"start": "the initial", "first": "the first step's", "latest": "the latest step's"}
+
+
+class Fingerprinter:
+    """Summarises one run, at steps that never go back."""
+
+    def __init__(self, blocks: Blocks) -> None:
+        self._blocks = blocks
+
+    def take(self, step: int, moving: list[jax.Array]) -> dict[str, Any]:
+        """The fingerprint of the run whose first `step` steps led to `moving`."""
+        checksums = self._blocks.batches.checksums(step)
+        return {"feed": checksums, **self._beginning, "latest": self._probe(moving, step - 1)}
+
+    @functools.cached_property
+    def _beginning(self) -> dict[str, Sketches]:
+        initial = self._blocks.initial
+        start = _sketch(self._blocks.state(initial), None, "state")
+        return {"start": start, "first": self._probe(initial, 0)}
+
+    def _probe(self, moving: list[jax.Array], batch: int) -> Sketches:
+        blocks = self._blocks
+        if not blocks.batches.repeatable:
+            return {}
+        block = blocks.run(moving, batch, 1)
+        outputs = jax.tree.unflatten(jax.tree.structure(blocks.output_types), block.rows)
+        change = _sketch(blocks.state(block.moving), blocks.state(moving), "state")
+        return change | _sketch(outputs, None, "outputs")
+
+
+def difference(saved: dict[str, Any], current: dict[str, Any], again: dict[str, Any]) -> str | None:
+    """Say how `current` differs from `saved` by more than rounding; None if it does not.
+
+    `again` is `current` taken once more, which shows how far a GPU fails to repeat itself.
+    """
+    if saved["feed"] != current["feed"]:
+        return "the feed holds other values"
+    for part, where in _WHERE.items():
+        for group, (tolerance, *sums) in saved[part].items():
+            now, repeated = (np.array(taken[part][group][1:]) for taken in (current, again))
+            if np.abs(now - sums).max() > tolerance + _NOISE_MARGIN * np.abs(now - repeated).max():
+                return f"{where} {group.rpartition(':')[0]} has other values"
+    return None
+
+
+def environment() -> str:
+    """What may change a step's arithmetic or random numbers when no setting has changed."""
+    versions = [f"{name} {_version(name)}" for name in ("metagrad", "jax", "optax", "flax")]
+    return ", ".join([*versions, jax.devices()[0].device_kind])
+
+
+def _version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+def _sketch(tree: PyTree, origin: PyTree, root: str) -> Sketches:
+    """Summarise `tree - origin`.
+
+    Leaves are pooled by the first part of their path, so that one whose gradient is mere rounding
+    error, such as a bias before a batch norm, is drowned by the others.
+    """
+    leaves = named_leaves(plain(tree), root)
+    origins = [0] * len(leaves) if origin is None else jax.tree.leaves(plain(origin))
+    groups = collections.defaultdict(list)
+    for (name, leaf), was in zip(leaves, origins, strict=True):
+        values = _sample(leaf)
+        groups["/".join(name.split("/")[:2]), leaf.dtype].append((values, values - _sample(was)))
+    sketches = {}
+    for (name, dtype), pairs in groups.items():
+        values, changes = map(np.concatenate, zip(*pairs, strict=True))
+        length = np.linalg.norm(changes)
+        tolerance = 1e-12 * length
+        if jnp.issubdtype(dtype, jnp.inexact):
+            tolerance = _TOLERANCE * length + 4 * float(jnp.finfo(dtype).eps) * np.linalg.norm(
+                values
+            )
+        angles = np.arange(1.0, len(changes) + 1) ** 2
+        sums = length, changes @ np.sin(angles), changes @ np.cos(angles)
+        sketches[f"{name}:{dtype}"] = [float(number) for number in (tolerance, *sums)]
+    return sketches
+
+
+def _sample(leaf: Any) -> np.ndarray:
+    """Evenly spaced entries of a leaf, as finite float64 whose squares are finite too."""
+    flat = np.asarray(leaf).reshape(-1)
+    flat = flat[:: flat.size // _SAMPLES_PER_LEAF | 1]  # an odd stride, to reach every column
+    real = (flat.real + flat.imag if np.iscomplexobj(flat) else flat).astype(np.float64)
+    return np.where(np.abs(real) < 1e100, real, 0.0)

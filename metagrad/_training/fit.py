@@ -1,0 +1,230 @@
+"""`unroll`, driven from the host."""
+
+import contextlib
+import inspect
+import os
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+
+from metagrad._checks import PyTree, whole_number
+from metagrad._core.feeds import Feed
+from metagrad._core.state import Info
+from metagrad._core.unroll import Carry, Step
+from metagrad._training.blocks import Blocks
+from metagrad._training.directory import Directory, opened
+
+Callback: TypeAlias = Callable[[int, Any, PyTree], PyTree]
+
+_BLOCK_SECONDS = 0.5  # long enough to hide a block's overhead, short enough for the bar and Ctrl-C
+_MOST_GROWTH = 8
+
+
+def fit(
+    step: Step[Carry],
+    state: Carry,
+    feed: Feed,
+    *,
+    directory: str | os.PathLike[str] | None = None,
+    save_every: int = 1000,
+    callback: Callback | None = None,
+    progress: bool = True,
+    callback_every: int | None = None,
+    settings: Mapping[str, Any] | None = None,
+    check_finite: bool = True,
+) -> tuple[Carry, PyTree]:
+    """Run `unroll(step, state, feed)` with a progress bar, callbacks, saving and resuming.
+
+    It compiles once. It cannot be differentiated or jitted, so it is for the outermost loop.
+
+    Args:
+        step: A pure `step(state, batch) -> (state, output)`, such as `learner.step`.
+        state: The state before the first step, also when resuming.
+        feed: From `repeat`, `each` or `stream`. A longer one extends a saved run.
+        directory: Where to save. The same call resumes from there, to bit-identical results.
+        save_every: Save at each multiple of this many steps, at the end, and on Ctrl-C.
+        callback: `callback(steps_done, state, outputs)`, with the outputs since the previous
+            multiple of `callback_every`. Numbers that it returns go into `history.jsonl`.
+        progress: Show a bar on standard error.
+        callback_every: Call back and add to the history at each multiple of this many steps, and
+            at the end. The default is `save_every`.
+        settings: JSON values that are saved with the run and must match when it resumes.
+        check_finite: Stop once the state holds a NaN, or an infinity in a leaf that began with
+            none. Such a state is not saved.
+
+    Returns:
+        The final state and the stacked outputs of all steps, those before a resume included.
+
+    Raises:
+        FloatingPointError: The state is not finite. The message names the step and the leaf.
+        ValueError: `directory` is damaged or holds another run. It is left untouched.
+
+    >>> import metagrad as mg
+    >>> def show(steps_done, total, outputs):
+    ...     print(steps_done, total, outputs)
+    >>> feed = mg.repeat(10, 5)
+    >>> _ = mg.fit(lambda total, x: (total + x, total), 0, feed, callback=show, callback_every=3)
+    3 30 [ 0 10 20]
+    5 50 [30 40]
+    """
+    save_every = whole_number(save_every, "save_every", least=1)
+    if callback_every is not None:
+        callback_every = whole_number(callback_every, "callback_every", least=1)
+    if callback is not None:
+        _require_signature(callback)
+    blocks = Blocks(step, state, feed)
+    if not len(feed):
+        return blocks.state(blocks.initial), blocks.outputs(blocks.empty_rows())
+    with contextlib.ExitStack() as stack:
+        store, interrupted = None, threading.Event()
+        if directory is not None:
+            store = stack.enter_context(opened(directory, blocks, settings))
+        run = _Run(blocks, store, callback, save_every, callback_every or save_every, check_finite)
+        if store:
+            stack.enter_context(_deferred_interrupt(interrupted))
+        show = stack.enter_context(_bar(run.done, len(feed))) if progress else None
+        run.finish(interrupted, show)
+    return blocks.state(run.moving), blocks.outputs(run.rows)
+
+
+class _Run:
+    """A run in progress: how far it is, and what is due there."""
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        store: Directory | None,
+        callback: Callback | None,
+        save_every: int,
+        report_every: int,
+        check_finite: bool,
+    ) -> None:
+        self._blocks, self._store, self._callback = blocks, store, callback
+        self._save_every, self._report_every = save_every, report_every
+        self._check_finite = check_finite
+        self._steps = blocks.steps
+        self._block_steps = 1
+        self._began = time.monotonic()
+        self.rows = blocks.empty_rows()
+        self.moving, self.done = blocks.initial, 0
+        if store:
+            self.moving, self.done = store.resume(self.rows), store.saved.step
+            self._began -= store.saved.seconds
+
+    def finish(self, interrupted: threading.Event, show: Callable[..., None] | None) -> None:
+        """Take the remaining steps."""
+        if self._store and self._store.reported < self.done and self._due(self._report_every):
+            self._report()  # the run was killed between a save and its report
+        while self.done < self._steps and not interrupted.is_set():
+            rows = self._advance()
+            if show:
+                outputs = jax.tree.unflatten(jax.tree.structure(self._blocks.output_types), rows)
+                show(self.done, outputs)
+            if self._due(self._save_every):
+                self._save()
+            if self._due(self._report_every) and not interrupted.is_set():
+                self._report()
+        if interrupted.is_set():
+            self._save()
+            raise KeyboardInterrupt
+
+    def _advance(self) -> list[np.ndarray]:
+        periods = [self._save_every] if self._store else []
+        periods += [self._report_every] if self._store or self._callback else []
+        to_next_stop = [period - self.done % period for period in periods]
+        count = min([self._block_steps, self._steps - self.done, *to_next_stop])
+        began = time.perf_counter()
+        try:
+            self._blocks.batches.fetch(self.done, count)
+        except BaseException:
+            self._save()  # a fault in the stream should cost no training
+            raise
+        block = self._blocks.run(self.moving, self.done, count)
+        affordable = int(count * _BLOCK_SECONDS / max(time.perf_counter() - began, 1e-9))
+        limit = min(self._block_steps * _MOST_GROWTH, self._blocks.capacity)
+        self._block_steps = max(1, min(affordable, limit))
+        if self._check_finite:
+            self._blocks.require_finite(self.moving, self.done, count, block)
+        for leaf, rows in zip(self.rows, block.rows, strict=True):
+            leaf[self.done : self.done + count] = rows
+        self.moving, self.done = block.moving, self.done + count
+        return block.rows
+
+    def _due(self, period: int) -> bool:
+        return self.done % period == 0 or self.done == self._steps
+
+    def _save(self) -> None:
+        if self._store:
+            self._store.save(self.done, self.moving, self.rows, time.monotonic() - self._began)
+
+    def _report(self) -> None:
+        if not (self._store or self._callback):
+            return
+        start = (self.done - 1) // self._report_every * self._report_every
+        outputs = self._blocks.outputs([leaf[start : self.done] for leaf in self.rows])
+        try:
+            returned = None
+            if self._callback:
+                returned = self._callback(self.done, self._blocks.state(self.moving), outputs)
+            if self._store:
+                self._store.report(self.done, time.monotonic() - self._began, outputs, returned)
+        except BaseException:
+            self._save()  # a fault in the callback should cost no training
+            raise
+
+
+def _require_signature(callback: Any) -> None:
+    """Reject a wrong callback now, and not after the first thousand steps."""
+    try:
+        inspect.signature(callback).bind("steps_done", "state", "outputs")
+    except ValueError:
+        pass  # a built-in that does not tell
+    except TypeError as error:
+        raise TypeError(
+            f"`callback` cannot be called as `callback(steps_done, state, outputs)`: {error}. "
+            "Pass a function of those three arguments."
+        ) from error
+
+
+@contextlib.contextmanager
+def _deferred_interrupt(interrupted: threading.Event) -> Iterator[None]:
+    """Make the first Ctrl-C only set a flag. A second one interrupts at once."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def defer(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        interrupted.set()
+
+    signal.signal(signal.SIGINT, defer)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@contextlib.contextmanager
+def _bar(done: int, steps: int) -> Iterator[Callable[[int, PyTree], None]]:
+    with warnings.catch_warnings():
+        # Without ipywidgets a notebook gets the text bar, which is nothing to warn about.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from tqdm.auto import tqdm
+
+    with tqdm(initial=done, total=steps, unit="step", miniters=1, dynamic_ncols=True) as bar:
+
+        def show(done: int, outputs: PyTree) -> None:
+            if isinstance(outputs, Info):
+                with np.errstate(all="ignore"):
+                    loss = np.asarray(outputs.loss, np.float64).mean()
+                bar.set_postfix_str(f"loss {loss:.4g}", refresh=False)
+            bar.update(done - bar.n)
+
+        yield show

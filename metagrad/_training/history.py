@@ -1,0 +1,49 @@
+"""`history.jsonl`: a line of figures for each report."""
+
+import json
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from metagrad._checks import PyTree, named_leaves, require_arrays
+
+NAME = "history.jsonl"
+
+
+def line(step: int, seconds: float, outputs: PyTree, returned: PyTree) -> bytes:
+    """The mean of each scalar output, and all that the callback `returned`."""
+    require_arrays(returned, "callback(...)")
+    figures: dict[str, Any] = {"step": step, "seconds": round(seconds, 3)}
+    with np.errstate(all="ignore"):
+        for name, values in _real_leaves(outputs, "outputs"):
+            if values.ndim == 1:
+                figures[name] = _for_json(values.astype(np.float64).mean())
+    figures |= {name: _for_json(values) for name, values in _real_leaves(returned, "callback")}
+    return f"{json.dumps(figures)}\n".encode()
+
+
+def step_of(line: bytes) -> int | None:
+    """The step that a line reports; None if a kill cut it short."""
+    try:
+        return json.loads(line)["step"] if line.endswith(b"\n") else None
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+def _real_leaves(tree: PyTree, root: str) -> list[tuple[str, np.ndarray]]:
+    others = jax.dtypes.prng_key, jnp.complexfloating
+    return [
+        (name, np.asarray(leaf))
+        for name, leaf in named_leaves(tree, root)
+        if not any(jnp.issubdtype(jax.typeof(leaf).dtype, kind) for kind in others)
+    ]
+
+
+def _for_json(values: Any) -> Any:
+    """Numbers or lists of them, with null for what JSON cannot spell."""
+    if values.dtype.kind in "biu":
+        return values.tolist()
+    values = np.asarray(values, np.float64)
+    return np.where(np.isfinite(values), values.astype(object), np.array(None)).tolist()

@@ -1,0 +1,107 @@
+"""Files that survive a kill: checksummed, flushed to disk, and locked against a second writer."""
+
+import contextlib
+import os
+import sys
+import warnings
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Extent: TypeAlias = tuple[int, int]  # a count of leading bytes, and their CRC-32
+
+EMPTY: Extent = (0, 0)
+_CHUNK_BYTES = 2**24
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of `folder`. The lock leaves no file, and dies with the process."""
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    with _descriptor(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(
+                f"Another run is using {folder}. Wait for it to end, or choose another directory."
+            ) from None
+        except OSError:
+            pass  # some network file systems have no locks
+        yield
+
+
+def measure(path: Path, size: int | None = None, known: Extent = EMPTY) -> Extent:
+    """The extent of a file's first `size` bytes, or of all. It reads on from what is `known`."""
+    done, checksum = known
+    size = path.stat().st_size if size is None else size
+    with path.open("rb") as file:
+        file.seek(done)
+        while chunk := file.read(min(_CHUNK_BYTES, size - done)):
+            done, checksum = done + len(chunk), zlib.crc32(chunk, checksum)
+    return done, checksum
+
+
+def append(path: Path, content: bytes | memoryview) -> None:
+    """Add to the end of a file, which need not exist."""
+    with path.open("ab") as file:
+        file.write(content)
+
+
+def replace(path: Path, text: str) -> None:
+    """Write a file such that a kill leaves either the old content or the new."""
+    draft = path.with_name(f"{path.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    flush(draft)
+    draft.replace(path)
+    flush(path.parent)
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, is on the disk."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    with _descriptor(path) as descriptor:
+        os.fsync(descriptor)
+
+
+def write_arrays(folder: Path, arrays: list[np.ndarray]) -> None:
+    """Save arrays with Orbax, under their positions. It takes no empty array, and no empty list."""
+    if tree := {str(index): array for index, array in enumerate(arrays) if array.size}:
+        with _checkpointer() as checkpointer:
+            checkpointer.save(folder, tree)
+
+
+def read_arrays(folder: Path, like: list[np.ndarray]) -> list[np.ndarray]:
+    """Load what `write_arrays` saved of arrays shaped `like` these."""
+    if not any(array.size for array in like):
+        return like
+    with _checkpointer() as checkpointer:
+        tree = checkpointer.restore(folder)
+    return [tree[str(index)] if array.size else array for index, array in enumerate(like)]
+
+
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
+    with warnings.catch_warnings():
+        # Orbax lags behind JAX's deprecations, and where warnings are errors that loses a save.
+        warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"orbax\.")
+        import orbax.checkpoint as ocp
+
+        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+            yield checkpointer
+
+
+@contextlib.contextmanager
+def _descriptor(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDWR if sys.platform == "win32" else os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)

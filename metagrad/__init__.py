@@ -1,0 +1,42 @@
+"""Exact, flat-cost meta-gradients for JAX: training is a pure function, so `jax.grad` works."""
+
+from metagrad import data, diagnostics, es, fewshot, forward, hooks, models, optim, plot, solvers
+from metagrad._core.feeds import Feed, each, repeat, stream
+from metagrad._core.implicit import implicit
+from metagrad._core.learner import Learner
+from metagrad._core.plan import Plan, plan
+from metagrad._core.ragged import Ragged, ragged
+from metagrad._core.state import Context, Info, Loss, State
+from metagrad._core.tasks import map_tasks
+from metagrad._core.unroll import unroll
+from metagrad._training.fit import fit
+
+__all__ = [
+    "Context",
+    "Feed",
+    "Info",
+    "Learner",
+    "Loss",
+    "Plan",
+    "Ragged",
+    "State",
+    "data",
+    "diagnostics",
+    "each",
+    "es",
+    "fewshot",
+    "fit",
+    "forward",
+    "hooks",
+    "implicit",
+    "map_tasks",
+    "models",
+    "optim",
+    "plan",
+    "plot",
+    "ragged",
+    "repeat",
+    "solvers",
+    "stream",
+    "unroll",
+]

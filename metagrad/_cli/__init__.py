@@ -1,0 +1,1 @@
+"""The command line: short, complete uses of the public API."""

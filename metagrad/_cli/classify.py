@@ -1,0 +1,122 @@
+"""N-way K-shot classification of Omniglot, or of a folder of images."""
+
+import dataclasses
+import functools
+import zlib
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+import metagrad as mg
+from metagrad import data, fewshot
+from metagrad._checks import PyTree
+from metagrad._cli import networks, recipes, results
+from metagrad._cli.recipes import Recipe
+from metagrad._cli.training import Experiment, Run, meta_train
+from metagrad.data._classes import as_classes
+
+STEPS = {"fc": 20_000, "conv": 1000}
+_EMBEDDING = 64
+_REPTILE_SHOTS = 5  # it learns from the support alone
+# Under batch norm, smaller kernels learn faster.
+_SMALL = jax.nn.initializers.truncated_normal(0.01)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """The flags that both classifying commands have."""
+
+    network: str
+    ways: int
+    shots: int
+    queries: int | None
+    validate: bool
+
+
+def omniglot(recipe: Recipe, run: Run, problem: Problem, *, folder: Path | None) -> str:
+    """Meta-train, test, write the results into `run.out`, and return a summary."""
+    splits = data.omniglot(folder, validation=100 if problem.validate else 0)
+    return _classify(recipe, run, problem, splits, {"command": "omniglot"})
+
+
+def images(
+    recipe: Recipe, run: Run, problem: Problem, *, folder: Path, size: int, depth: int | None
+) -> str:
+    """The same for a user's images. A fifth of the classes are for the test."""
+    classes = data.images(folder, size=size, depth=depth)
+    test = max(problem.ways, len(classes) // 5)
+    if len(classes) < (needed := problem.ways + test * (1 + problem.validate)):
+        raise ValueError(
+            f"{folder} has {len(classes)} classes, but {problem.ways}-way episodes need {needed}, "
+            "since held-out classes are never trained on. Lower --ways, or add classes."
+        )
+    splits = data.split(classes, test=test, validation=test * problem.validate)
+    checksum = zlib.crc32(np.asarray(classes.examples).data)
+    return _classify(recipe, run, problem, splits, {"command": "images", "pixels": checksum})
+
+
+def prepare(recipe: Recipe, problem: Problem, splits: data.Splits, *, rotate: bool) -> Experiment:
+    """The method and the episodes that the flags ask for."""
+    train = as_classes(splits.train)
+    unseen = as_classes(splits.validation if problem.validate else splits.test)
+    ways, shots, queries = problem.ways, problem.shots, problem.queries or problem.shots
+    episodes = functools.partial(data.episodes, ways=ways, queries=queries, rotate=rotate)
+    spare = min(_REPTILE_SHOTS, min(train.counts) - queries) if recipe.method == "reptile" else 0
+    model = networks.fully_connected if problem.network == "fc" else networks.convolutional
+    outputs = _EMBEDDING if recipe.method == "protonet" else ways
+    experiment = Experiment(
+        method=recipes.build(recipe, model, optax.softmax_cross_entropy_with_integer_labels, ways),
+        init=functools.partial(_init, problem.network, train.examples.shape[1:], outputs),
+        sample=lambda key: episodes(key, train, recipe.tasks, shots=max(shots, spare)),
+        sample_unseen=lambda key, tasks: episodes(key, unseen, tasks, shots=shots),
+    )
+    # A held-out class that is too small should fail now, and not after training.
+    jax.eval_shape(lambda: experiment.sample_unseen(jax.random.key(0), 1))
+    return experiment
+
+
+def _classify(
+    recipe: Recipe, run: Run, problem: Problem, splits: data.Splits, settings: dict[str, Any]
+) -> str:
+    experiment = prepare(recipe, problem, splits, rotate=settings["command"] == "omniglot")
+    method, split = experiment.method, "validation" if problem.validate else "test"
+    settings = (
+        settings | dataclasses.asdict(problem) | {"queries": problem.queries or problem.shots}
+    )
+    trained, losses = meta_train(experiment, recipe, run, STEPS[problem.network], settings)
+    feed = experiment.held_out(run.episodes, run.seed)
+    score = fewshot.evaluate(method, trained, feed, steps=recipe.test_steps)
+    metrics = {f"{split}_accuracy": score.accuracy, f"{split}_accuracy_ci95": score.accuracy_ci95}
+    results.write_metrics(run, recipe, metrics | settings)
+
+    def example(trained: PyTree, tasks: data.Task) -> tuple[PyTree, PyTree]:
+        task = jax.tree.map(lambda leaf: leaf[0], tasks)
+        adapted = method.adapt(trained, task.support, steps=recipe.test_steps)
+        return trained, (task, method.predict(adapted, task.query[0]).argmax(-1))
+
+    _, examples = mg.fit(example, trained, mg.each(feed.xs[:1], feed.load), progress=False)
+    figure, panel = results.figure_with_curve(losses, "query cross-entropy after adapting")
+    _draw_episode(panel, *jax.tree.map(lambda leaf: np.asarray(leaf)[0], examples))
+    panel.suptitle(f"The first {split} episode")
+    figure.savefig(run.out / f"{settings['command']}.png")
+    return f"{problem.ways}-way {problem.shots}-shot on {split} classes: {score}."
+
+
+def _init(network: str, image: tuple[int, ...], outputs: int, key: jax.Array) -> PyTree:
+    if network == "conv":
+        return networks.init_layers(key, [image[-1], 64, 64, 64, 64, outputs], window=(3, 3))
+    return networks.init_layers(key, [int(np.prod(image)), 256, 128, 64, 64, outputs], draw=_SMALL)
+
+
+def _draw_episode(panel: Any, task: data.Task, predicted: np.ndarray) -> None:
+    """The first support and query image of up to five classes."""
+    for label, (above, below) in enumerate(panel.subplots(2, min(5, task.query[1].max() + 1)).T):
+        guess = predicted[task.query[1] == label][0]
+        above.set_title(f"support, class {label}", fontsize=10)
+        below.set_title(f"query, called {guess}", fontsize=10, color="k" if guess == label else "r")
+        for axes, (x, y) in ((above, task.support), (below, task.query)):
+            axes.imshow(x[y == label][0], cmap="gray_r")
+            axes.set(xticks=[], yticks=[])

@@ -1,0 +1,79 @@
+"""The networks that the commands train, as plain functions of their parameters."""
+
+import itertools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from metagrad._checks import PyTree
+
+_GLOROT = jax.nn.initializers.glorot_uniform()
+
+
+def init_layers(
+    key: jax.Array,
+    widths: list[int],
+    *,
+    window: tuple[int, ...] = (),
+    draw: Callable[..., jax.Array] = _GLOROT,
+) -> PyTree:
+    """A kernel and a bias per layer. With a `window`, all but the last are convolutions."""
+    *hidden, last = itertools.pairwise(widths)
+    shapes = [*((*window, *shape) for shape in hidden), last]
+    *body, head = (
+        {"kernel": draw(key, shape), "bias": jnp.zeros(shape[-1])}
+        for key, shape in zip(jax.random.split(key, len(shapes)), shapes, strict=True)
+    )
+    return {"body": body, "head": head}
+
+
+def mlp(params: PyTree, x: jax.Array) -> jax.Array:
+    """Dense layers with ReLU between them."""
+    for layer in params["body"]:
+        x = jax.nn.relu(_dense(layer, x))
+    return _dense(params["head"], x)
+
+
+def convolutional(params: PyTree, x: jax.Array) -> jax.Array:
+    """Blocks of strided convolution, batch norm and ReLU, then a mean and a dense layer."""
+    for layer in params["body"]:
+        x = lax.conv_general_dilated(
+            x, layer["kernel"], (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        x = _normalise_and_rectify(x, layer["bias"])
+    return _dense(params["head"], x.mean(axis=(1, 2)))
+
+
+def fully_connected(params: PyTree, x: jax.Array) -> jax.Array:
+    """Blocks of dense layer, batch norm and ReLU, then a dense layer."""
+    return shifted_fully_connected(params, x, lambda index, x: 0.0)[0]
+
+
+def shifted_fully_connected(
+    params: PyTree, x: jax.Array, shift: Callable[[int, jax.Array], jax.typing.ArrayLike]
+) -> tuple[jax.Array, list[jax.Array]]:
+    """`fully_connected` with `shift(index, input)` added in each layer, and the layers' inputs."""
+    inputs = [lax.collapse(x, 1)]
+    for index, layer in enumerate(params["body"]):
+        x = inputs[index] @ layer["kernel"] + shift(index, inputs[index])
+        inputs.append(_normalise_and_rectify(x, layer["bias"]))
+    return _dense(params["head"], inputs[-1]) + shift(len(inputs) - 1, inputs[-1]), inputs
+
+
+def is_norm(path: str) -> bool:
+    """Whether a leaf of a classifier belongs to a batch norm."""
+    return path.startswith("body") and path.endswith("bias")
+
+
+def _dense(layer: PyTree, x: jax.Array) -> jax.Array:
+    return x @ layer["kernel"] + layer["bias"][None]
+
+
+def _normalise_and_rectify(x: jax.Array, bias: jax.Array) -> jax.Array:
+    """Batch norm with the statistics of the batch at hand, also when testing, as in the paper."""
+    batch_axes = tuple(range(x.ndim - 1))
+    x = x - x.mean(batch_axes, keepdims=True)
+    x = x * lax.rsqrt(jnp.square(x).mean(batch_axes, keepdims=True) + 1e-3)
+    return jax.nn.relu(x + jnp.expand_dims(bias, batch_axes))

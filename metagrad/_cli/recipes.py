@@ -1,0 +1,106 @@
+"""The settings of a run, and the method that they describe."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from metagrad import fewshot, solvers
+from metagrad._cli import networks
+from metagrad._cli.dense_maml import DenseMAML
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Each field is a flag."""
+
+    method: str
+    inner_rate: float
+    inner_steps: int
+    test_steps: int
+    outer_rate: float
+    tasks: int = 32
+
+
+def _by_method(*recipes: Recipe) -> dict[str, Recipe]:
+    return {recipe.method: recipe for recipe in recipes}
+
+
+# MAML's is the paper's. The others won short trials on validation characters (docs/results.md).
+CLASSIFICATION = _by_method(
+    Recipe("maml", 0.4, 1, 3, 1e-3),
+    Recipe("fomaml", 0.1, 1, 3, 0.001, 16),
+    Recipe("reptile", 0.4, 5, 10, 0.001, 16),
+    Recipe("anil", 0.4, 1, 3, 0.004, 16),
+    Recipe("metasgd", 0.1, 1, 1, 0.001, 16),
+    Recipe("maml++", 0.1, 2, 2, 0.001, 16),
+    Recipe("imaml", 0.1, 4, 8, 0.001, 16),
+    Recipe("protonet", 0.0, 0, 0, 0.0003, 16),
+)
+REGRESSION = _by_method(
+    Recipe("maml", 0.01, 3, 3, 3e-3, 25),
+    Recipe("fomaml", 0.01, 3, 3, 3e-3, 25),
+    Recipe("reptile", 0.01, 10, 10, 3e-3, 25),
+    Recipe("anil", 0.01, 3, 3, 3e-3, 25),
+    Recipe("metasgd", 0.01, 1, 1, 3e-3, 25),
+    Recipe("maml++", 0.01, 3, 3, 3e-3, 25),
+    Recipe("imaml", 0.01, 16, 16, 3e-3, 25),
+)
+
+
+def from_flags(defaults: dict[str, Recipe], flags: dict[str, Any]) -> Recipe:
+    """Take a recipe's fields out of `flags`. Those that are None keep the method's default."""
+    given = {field.name: flags.pop(field.name) for field in dataclasses.fields(Recipe)}
+    given = {name: value for name, value in given.items() if value is not None}
+    recipe = dataclasses.replace(defaults[given["method"]], **given)
+    if "test_steps" not in given and recipe.test_steps < recipe.inner_steps:
+        return dataclasses.replace(recipe, test_steps=recipe.inner_steps)
+    return recipe
+
+
+def build(
+    recipe: Recipe, model: Callable[..., Any], criterion: Callable[..., Any], ways: int | None
+) -> fewshot.Method:
+    """The method, for one of the networks in `networks`. `ways` is None for regression."""
+    rate, steps = recipe.inner_rate, recipe.inner_steps
+    # In regression, unclipped adaptation overshoots on the rare task with a steep loss.
+    max_norm = None if ways else 10.0
+    sgd = (
+        optax.chain(optax.clip_by_global_norm(max_norm), optax.sgd(rate))
+        if max_norm
+        else optax.sgd(rate)
+    )
+    match recipe.method:
+        case "maml" if model is networks.fully_connected and steps == 1:
+            return DenseMAML(model, criterion, sgd)
+        case "maml":
+            return fewshot.MAML(model, criterion, sgd, steps=steps)
+        case "fomaml":
+            return fewshot.FirstOrderMAML(model, criterion, sgd, steps=steps)
+        case "reptile":
+            return fewshot.Reptile(model, criterion, sgd, steps=steps)
+        case "anil":
+            return fewshot.ANIL(
+                model, criterion, sgd, head={"body": False, "head": True}, steps=steps
+            )
+        case "metasgd":
+            return fewshot.MetaSGD(model, criterion, rate=rate, steps=steps, max_norm=max_norm)
+        case "maml++":
+            norms = networks.is_norm if ways else False
+            return fewshot.MAMLPlusPlus(
+                model,
+                criterion,
+                rate=rate,
+                steps=steps,
+                norms=norms,
+                anneal_steps=1000,
+                max_norm=max_norm,
+            )
+        case "imaml":
+            # A few steps end short of a minimum, where the Hessian needs this much damping.
+            solver = solvers.cg(5, damping=1 / rate, rtol=None)
+            return fewshot.IMAML(model, criterion, sgd, strength=2.0, steps=steps, solver=solver)
+        case "protonet" if ways:
+            return fewshot.ProtoNet(model, criterion, ways=ways)
+    raise ValueError(f"The method {recipe.method!r} does not suit this problem.")

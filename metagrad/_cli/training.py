@@ -1,0 +1,73 @@
+"""Meta-train with Adam, and keep a running average of the meta-parameters."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+import metagrad as mg
+from metagrad import data, fewshot
+from metagrad._checks import PyTree
+from metagrad._cli.recipes import Recipe
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The flags that every command has, beside its recipe."""
+
+    steps: int | None
+    seed: int
+    out: Path
+    save_every: int
+    episodes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Experiment:
+    """A method, its first parameters, and its tasks."""
+
+    method: fewshot.Method
+    init: Callable[[jax.Array], PyTree]
+    sample: Callable[[jax.Array], data.Task]
+    sample_unseen: Callable[[jax.Array, int], data.Task]  # a key, and how many tasks
+
+    def training(
+        self, optimizer: optax.GradientTransformation, steps: int, seed: int
+    ) -> tuple[Callable[..., Any], tuple[mg.State, PyTree], mg.Feed]:
+        """The arguments of `fit`. Its state is the outer Learner's, and the averaged parameters."""
+        init_key, train_key, _ = jax.random.split(jax.random.key(seed), 3)
+        outer = mg.Learner(self.method.loss, optimizer)
+
+        # Averaging about the last tenth of the run does what a decaying rate would, and needs no
+        # end to be fixed, so a finished run can be extended.
+        def step(both: tuple[mg.State, PyTree], tasks: data.Task) -> tuple[PyTree, mg.Info]:
+            state, info = outer.step(both[0], tasks)
+            share = jnp.asarray(10 / (state.step + 9), float)
+            return (state, optax.incremental_update(state.params, both[1], share)), info
+
+        start = outer.init(self.method.init(self.init(init_key))[0])
+        return step, (start, start.params), mg.each(jax.random.split(train_key, steps), self.sample)
+
+    def held_out(self, episodes: int, seed: int) -> mg.Feed:
+        """Exactly `episodes` unseen tasks, in small batches."""
+        size = next(n for n in range(32, 0, -1) if episodes % n == 0)
+        keys = jax.random.split(jax.random.split(jax.random.key(seed), 3)[2], episodes // size)
+        return mg.each(keys, lambda key: self.sample_unseen(key, size))
+
+
+def meta_train(
+    experiment: Experiment, recipe: Recipe, run: Run, default_steps: int, settings: dict[str, Any]
+) -> tuple[mg.State, jax.Array]:
+    """Return the state with the averaged meta-parameters, and the loss at every step."""
+    trained_by = {k: v for k, v in dataclasses.asdict(recipe).items() if k != "test_steps"}
+    (state, average), history = mg.fit(
+        *experiment.training(optax.adam(recipe.outer_rate), run.steps or default_steps, run.seed),
+        directory=run.out,
+        save_every=run.save_every,
+        settings=settings | trained_by | {"seed": run.seed},
+    )
+    return state.replace(params=average), history.loss

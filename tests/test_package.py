@@ -1,0 +1,12 @@
+import subprocess
+import sys
+
+
+def test_importing_gives_every_name_and_loads_nothing_heavy():
+    script = (
+        "import sys, metagrad\n"
+        "assert all(hasattr(metagrad, name) for name in metagrad.__all__)\n"
+        "print(*sorted({'flax', 'orbax', 'matplotlib', 'equinox', 'pooch'} & set(sys.modules)))"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout.strip()) == (0, ""), result.stderr

@@ -1,6 +1,18 @@
 """Exact, flat-cost meta-gradients for JAX: training is a pure function, so `jax.grad` works."""
 
-from metagrad import data, diagnostics, es, fewshot, forward, hooks, models, optim, plot, solvers
+from metagrad import (
+    attribution,
+    data,
+    diagnostics,
+    es,
+    fewshot,
+    forward,
+    hooks,
+    models,
+    optim,
+    plot,
+    solvers,
+)
 from metagrad._core.feeds import Feed, each, repeat, stream
 from metagrad._core.implicit import implicit
 from metagrad._core.learner import Learner
@@ -20,6 +32,7 @@ __all__ = [
     "Plan",
     "Ragged",
     "State",
+    "attribution",
     "data",
     "diagnostics",
     "each",

@@ -5,15 +5,15 @@ A scalar's gradient can be taken at once, while its intermediates are in cache, 
 row's cotangent later. Nothing is recomputed, and only a gradient per row is stored.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, Literal, primitives
 
 from metagrad._autodiff.backward import has_hooks
-from metagrad._autodiff.linear_map import Arrays, is_live, linear_map, substitute
+from metagrad._autodiff.custom_rule import Tangents, with_rule
+from metagrad._autodiff.linear_map import Arrays, linear_map, substitute
 from metagrad._autodiff.program import Program, row_shapes, trace, walk
 from metagrad._checks import PyTree
 
@@ -38,27 +38,27 @@ def with_early_gradients(map_rows: MapRows, program: Program, stacked: PyTree) -
     code, shared = program.code, len(program.closure)
     outputs, structure = jax.tree.flatten(program.outputs)
 
-    def plain(*inputs: jax.Array) -> Arrays:
+    def plain(inputs: Arrays) -> Arrays:
         return jax.tree.leaves(map_rows(Program(list(inputs[:shared]), code), inputs[shared:]))
 
-    def rule(inputs: Arrays, tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
-        moving = [i for i, tangent in enumerate(tangents) if is_live(tangent)]
-        vector, count = [tangents[i] for i in moving], len(inputs[shared])
+    def rule(inputs: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+        moving, vector, count = list(tangents), list(tangents.values()), len(inputs[shared])
 
         def forward_mode(point: Arrays, vector: Arrays) -> Any:
             def moved(chosen: Arrays) -> Arrays:
-                return plain(*substitute(point[: len(inputs)], moving, chosen))
+                return plain(substitute(point[: len(inputs)], moving, chosen))
 
             return jax.jvp(moved, ([point[i] for i in moving],), (list(vector),))
 
-        reached = _reached(code.jaxpr, [i in moving for i in range(len(inputs))])
-        varying = [output for output, flag in zip(outputs, reached, strict=True) if flag]
+        reached = program.reached_from(moving)
+        varying = [outputs[i] for i in reached]
         stored = sum(count * jnp.asarray(inputs[i]).nbytes for i in moving if i < shared)
         is_one_scalar = len(varying) == 1 and varying[0].shape == ()
         is_real = not any(map(jnp.iscomplexobj, [*varying, *(inputs[i] for i in moving)]))
         if not (is_one_scalar and is_real) or stored > _MOST_GRADIENT_BYTES:
-            return forward_mode(inputs, vector)
-        scalar = reached.index(True)
+            results, pushed = forward_mode(inputs, vector)
+            return results, {i: pushed[i] for i in reached}
+        (scalar,) = reached
 
         def with_gradient(row: Arrays) -> tuple[Arrays, Arrays]:
             point = [*inputs[:shared], *row]
@@ -83,19 +83,17 @@ def with_early_gradients(map_rows: MapRows, program: Program, stacked: PyTree) -
 
         rows = list(inputs[shared:])
         grads, results = map_rows(trace(with_gradient, row_shapes(rows)), rows)
-        tangent = linear_map(
+        (tangent,) = linear_map(
             lambda point, vector: [forward_mode(point, vector)[1][scalar]],
             transpose,
             [*inputs, *grads],
             vector,
             [jax.typeof(results[scalar]).to_tangent_aval()],
         )
-        zeros = [jax.custom_derivatives.zero_from_primal(x, symbolic_zeros=True) for x in results]
-        return results, substitute(zeros, [scalar], tangent)
+        return results, {scalar: tangent}
 
-    mapped = jax.custom_jvp(plain)
-    mapped.defjvp(rule, symbolic_zeros=True)
-    return jax.tree.unflatten(structure, mapped(*program.closure, *jax.tree.leaves(stacked)))
+    inputs = [*program.closure, *jax.tree.leaves(stacked)]
+    return jax.tree.unflatten(structure, with_rule(plain, rule)(inputs))
 
 
 def _may_turn_early(program: Program) -> bool:
@@ -108,25 +106,3 @@ def _may_turn_early(program: Program) -> bool:
         or any(getattr(var.aval, "dtype", None) == jnp.float16 for var in equation.outvars)
         for equation, _ in walk(jaxpr)
     )
-
-
-def _reached(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
-    """Which outputs may have a derivative with respect to the flagged inputs."""
-    reached = {var for var, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
-
-    def flags(atoms: Sequence[Any]) -> list[bool]:
-        return [not isinstance(atom, Literal) and atom in reached for atom in atoms]
-
-    for equation in jaxpr.eqns:
-        if equation.primitive in (primitives.jit_p, primitives.remat_p):
-            inner = equation.params["jaxpr"]
-            results = _reached(getattr(inner, "jaxpr", inner), flags(equation.invars))
-        else:
-            passes = equation.primitive.name != "stop_gradient" and any(flags(equation.invars))
-            results = [passes] * len(equation.outvars)
-        reached.update(
-            var
-            for var, flag in zip(equation.outvars, results, strict=True)
-            if flag and jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact)
-        )
-    return flags(jaxpr.outvars)

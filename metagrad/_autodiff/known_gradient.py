@@ -3,23 +3,25 @@
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from metagrad._checks import PyTree
+from metagrad._autodiff.custom_rule import Tangents, with_rule
+from metagrad._autodiff.linear_map import Arrays
 
 
-@jax.custom_jvp
 def with_gradient(value: jax.Array, point: jax.Array, gradient: jax.Array) -> jax.Array:
     """Return `value`, adding `gradient` to its derivative with respect to the vector `point`."""
-    return value
+    return with_rule(lambda inputs: inputs[:1], _rule)([value, point, gradient])[0]
 
 
-@with_gradient.defjvp
-def _with_gradient_jvp(args: PyTree, tangents: PyTree) -> tuple[jax.Array, jax.Array]:
-    value, point, gradient = args
-    slope = (_final_p.bind(gradient, point) * tangents[1]).sum()
-    return with_gradient(*args), tangents[0] + slope.astype(value.dtype)
+def _rule(inputs: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+    value, point, gradient = inputs
+    slope = tangents.get(0, jnp.zeros_like(value))
+    if 1 in tangents:
+        slope += (_final_p.bind(gradient, point) * tangents[1]).sum().astype(value.dtype)
+    return [with_gradient(*inputs)], {0: slope}
 
 
 def _refuse(*_: Any) -> NoReturn:

@@ -31,7 +31,10 @@ _linear_p.multiple_results = True
 def linear_map(
     apply: LinearMap, transpose: LinearMap, point: Arrays, vector: Arrays, avals: Sequence[Any]
 ) -> Arrays:
-    """`apply(point, vector)`, of types `avals`. Reverse mode runs `transpose(point, cotangent)`."""
+    """`apply(point, vector)`, of types `avals`. Reverse mode runs `transpose(point, cotangent)`.
+
+    A part of the cotangent that is known to be zero is None.
+    """
     return _linear_p.bind(
         *point, *vector, apply=apply, transpose=transpose, split=len(point), avals=tuple(avals)
     )
@@ -54,7 +57,10 @@ def _linear_jvp(args: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[A
 def _linear_transpose(
     cotangents: Sequence[Any], *args: Any, transpose: LinearMap, split: int, **_: Any
 ) -> list[jax.Array | None]:
-    results = transpose(args[:split], [ad.instantiate_zeros(c) for c in cotangents])
+    given: Any = [c if is_live(c) else None for c in cotangents]
+    if all(c is None for c in given):
+        return [None] * len(args)
+    results = transpose(args[:split], given)
     linear = zip(args[split:], results, strict=True)
     return [None] * split + [result if ad.is_undefined_primal(x) else None for x, result in linear]
 

@@ -6,12 +6,13 @@ of the inner backward pass (Kemaev et al. 2025, arXiv 2505.00793).
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
 
-from metagrad._autodiff.linear_map import Arrays, LinearMap, is_live, linear_map, substitute
+from metagrad._autodiff.custom_rule import Tangents, with_rule
+from metagrad._autodiff.linear_map import Arrays, LinearMap, linear_map, substitute
 from metagrad._autodiff.program import Program, trace
 from metagrad._autodiff.rewrite import Rewriter
 from metagrad._checks import PyTree
@@ -36,30 +37,28 @@ def mixed_mode_grad(fn: Callable[[PyTree], jax.Array]) -> Callable[[PyTree], PyT
 
         def hessian_block(rows: Sequence[int], columns: Sequence[int]) -> LinearMap:
             def product(point: Arrays, vector: Arrays) -> Arrays:
+                pairs = zip(columns, vector, strict=True)
                 return jax.jvp(
                     lambda chosen: partial_grad(substitute(point, columns, chosen), rows),
                     ([point[i] for i in columns],),
-                    (list(vector),),
+                    ([jnp.zeros_like(point[i]) if v is None else v for i, v in pairs],),
                 )[1]
 
             return product
 
-        @jax.custom_jvp
-        def grads(*point: jax.Array) -> Arrays:
-            return partial_grad(point, trained)
-
-        def grads_jvp(point: Arrays, tangents: Sequence[Any]) -> tuple[Arrays, Arrays]:
-            moving = [i for i, tangent in enumerate(tangents) if is_live(tangent)]
-            return grads(*point), linear_map(
+        def rule(point: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
+            moving = list(tangents)
+            pushed = linear_map(
                 hessian_block(trained, moving),
                 hessian_block(moving, trained),
                 point,
-                [tangents[i] for i in moving],
+                list(tangents.values()),
                 [jax.typeof(point[i]).to_tangent_aval() for i in trained],
             )
+            return grads(point), dict(enumerate(pushed))
 
-        grads.defjvp(grads_jvp, symbolic_zeros=True)
-        return jax.tree.unflatten(structure, grads(*inputs))
+        grads = with_rule(lambda point: partial_grad(point, trained), rule)
+        return jax.tree.unflatten(structure, grads(inputs))
 
     return gradient
 

@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params, primitives
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
+from jax.interpreters import ad
 
 from metagrad._autodiff.signature import identity, signature
 from metagrad._checks import PyTree
@@ -56,6 +59,12 @@ class Program:
         """Whether the output leaf at `position` is the argument leaf there, untouched."""
         return _source(self.code.jaxpr, position) == len(self.closure) + position
 
+    def reached_from(self, inputs: Collection[int]) -> list[int]:
+        """The output leaves that may have a derivative by these inputs. The closure comes first."""
+        jaxpr = self.code.jaxpr
+        flags = _reached(jaxpr, [i in inputs for i in range(len(jaxpr.invars))])
+        return [i for i, flag in enumerate(flags) if flag]
+
 
 def trace(fn: Callable[..., PyTree], *args: PyTree) -> Program:
     """Trace `fn` on arrays or shapes, hoisting all that it closes over: integers and keys too."""
@@ -70,9 +79,22 @@ def row_shapes(stacked: PyTree) -> PyTree:
     """The shapes of one row of every leaf, even if there are no rows."""
 
     def row(leaf: jax.Array) -> jax.Array:
-        return leaf[0] if len(leaf) else jax.numpy.zeros_like(leaf, shape=leaf.shape[1:])
+        return leaf[0] if len(leaf) else jnp.zeros_like(leaf, shape=leaf.shape[1:])
 
     return jax.eval_shape(lambda tree: jax.tree.map(row, tree), stacked)
+
+
+def row_at(stacked: PyTree, index: jax.typing.ArrayLike) -> PyTree:
+    """One row of every leaf, at an index that may be traced."""
+    return jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False, allow_negative_indices=False),
+        stacked,
+    )
+
+
+def zeros_of(types: PyTree) -> PyTree:
+    """Zeros of these shapes and dtypes, spread over the devices as the types say."""
+    return jax.tree.map(lambda like: ad.zeros_like_aval(jax.typeof(like)), types)
 
 
 def walk(jaxpr: Jaxpr, repeats: int = 1) -> Iterator[tuple[JaxprEqn, int]]:
@@ -96,3 +118,25 @@ def _source(jaxpr: Jaxpr, position: int) -> int | None:
                 return None
             atom = equation.invars[inner]
     return next((index for index, var in enumerate(jaxpr.invars) if var is atom), None)
+
+
+def _reached(jaxpr: Jaxpr, inputs: Sequence[bool]) -> list[bool]:
+    """Which outputs may have a derivative with respect to the flagged inputs."""
+    reached = {var for var, flag in zip(jaxpr.invars, inputs, strict=True) if flag}
+
+    def flags(atoms: Sequence[Any]) -> list[bool]:
+        return [not isinstance(atom, Literal) and atom in reached for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        if equation.primitive in (primitives.jit_p, primitives.remat_p):
+            inner = equation.params["jaxpr"]
+            results = _reached(getattr(inner, "jaxpr", inner), flags(equation.invars))
+        else:
+            passes = equation.primitive.name != "stop_gradient" and any(flags(equation.invars))
+            results = [passes] * len(equation.outvars)
+        reached.update(
+            var
+            for var, flag in zip(equation.outvars, results, strict=True)
+            if flag and jnp.issubdtype(getattr(var.aval, "dtype", bool), jnp.inexact)
+        )
+    return flags(jaxpr.outvars)

@@ -22,6 +22,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var, no_effects
 from jax.interpreters import ad, batching, mlir
 
+from metagrad._autodiff.forward_only import forward_only_p
 from metagrad._autodiff.rewrite import Rewriter
 
 Array = jax.Array
@@ -153,8 +154,6 @@ for _native, _unary_rule in _UNARY_RULES.items():
     ad.defjvp2(_SAFE[_native], _unary_rule)
 
 
-# An identity that explains why a derivative cannot be taken, should one be asked for.
-
 _NO_REVERSE_MODE = (
     "Reverse mode cannot differentiate this optimizer: its update runs a `while_loop` of unknown "
     "length, as the line search of optax.lbfgs does. Give it a fixed step instead, as in "
@@ -162,24 +161,10 @@ _NO_REVERSE_MODE = (
 )
 
 
-def _refuse_transpose(cotangent: Any, x: Any) -> list[None]:
-    if isinstance(cotangent, ad.Zero):
-        return [None]
-    raise ValueError(_NO_REVERSE_MODE)
-
-
-_forward_only_p = Primitive("forward_mode_only")
-_forward_only_p.def_impl(lambda x: x)
-_forward_only_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_forward_only_p, lambda ctx, x: [x])
-batching.defvectorized(_forward_only_p)
-ad.deflinear2(_forward_only_p, _refuse_transpose)
-
-
 def _explain_while_loop(loop: JaxprEqn) -> list[JaxprEqn]:
     results = [Var(var.aval) for var in loop.outvars]
     return [loop.replace(outvars=results)] + [
-        loop.replace([result], [var], _forward_only_p, {}, no_effects)
+        loop.replace([result], [var], forward_only_p, {"reason": _NO_REVERSE_MODE}, no_effects)
         for result, var in zip(results, loop.outvars, strict=True)
     ]
 

@@ -1,7 +1,8 @@
-"""Choose how to nest checkpointed scans, and run them.
+"""Choose what the backward pass of a loop stores, and run the loop that way.
 
 Scans nested with lengths `(n1, ..., nk)` cover `n1 * ... * nk` steps, store `n1 + ... + nk` states
-for the backward pass, and run each step forward `k + 1` times.
+for the backward pass, and run each step forward `k + 1` times. A budget too small for any nesting
+gets the binomial schedule.
 """
 
 import dataclasses
@@ -16,6 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from metagrad._autodiff.costs import Cost, is_costly
+from metagrad._autodiff.program import zeros_of
+from metagrad._autodiff.revolve import binomial_scan, step_evaluations
 from metagrad._checks import PyTree, whole_number
 
 Checkpoints: TypeAlias = int | Literal["auto", "off"]
@@ -28,6 +31,7 @@ _ONE_LEVEL_BYTES = 16 * 2**20
 _NESTED_BYTES = 2**30
 _PRODUCT_BYTES = 32 * 2**20
 _ALWAYS_AFFORDABLE_STATES = 16
+_LEAST_SLOTS = 2  # with one, the time would grow with the square of the steps
 # A loop's own copies show only beside small operations, and few operations compile quickly.
 _WRITTEN_OUT_OPERATIONS = 500
 _WRITTEN_OUT_FLOPS = 1e6
@@ -40,8 +44,12 @@ class Schedule:
     levels: Levels = ()  # outermost first; empty for no checkpoints at all
     keeps_products: bool = False  # whether the innermost level also stores its costly results
     written_out: bool = False  # whether the compiler gets a copy of each step, and no loop
+    slots: int = 0  # of the binomial schedule, which takes the place of levels
 
-    def describe(self, states: str) -> str:
+    def describe(self, steps: int, states: str) -> str:
+        if self.slots:
+            runs = step_evaluations(steps, self.slots) / steps
+            return f"binomial, storing {self.slots} {states}, running each step {runs:.1f} times"
         if not self.levels:
             return "no checkpoints, storing everything"
         nesting = " x ".join(map(str, self.levels))
@@ -56,7 +64,7 @@ def choose_schedule(
 ) -> Schedule:
     """The schedule that recomputes least, for a step of this `cost`."""
     if not isinstance(checkpoints, str):
-        return Schedule(levels_within(steps, whole_number(checkpoints, "checkpoints", least=None)))
+        return _within(steps, whole_number(checkpoints, "checkpoints", least=None))
     if checkpoints == "off":
         return Schedule()
     if checkpoints != "auto":
@@ -73,14 +81,20 @@ def choose_schedule(
     )
 
 
+def _within(steps: int, budget: int) -> Schedule:
+    nested = _least_nested(steps)
+    if budget >= nested:
+        return Schedule(levels_within(steps, budget))
+    if budget >= _LEAST_SLOTS:
+        return Schedule(slots=budget)
+    raise ValueError(
+        f"`checkpoints={budget}` is too few stored states for {steps} steps. "
+        f'Pass at least {min(nested, _LEAST_SLOTS)}, or "auto".'
+    )
+
+
 def levels_within(steps: int, budget: int) -> Levels:
-    """The shallowest nesting that stores at most `budget` states."""
-    least = _least_budget(steps)
-    if budget < least:
-        raise ValueError(
-            f"`checkpoints={budget}` is too few stored states for {steps} steps. "
-            f'Pass at least {least}, or "auto".'
-        )
+    """The shallowest nesting that stores at most `budget` states. There must be one."""
     if steps <= 1:
         return (1,) * steps
     depth = next(d for d in itertools.count(1) if sum(_balanced(steps, d)) <= budget)
@@ -92,11 +106,11 @@ def levels_within(steps: int, budget: int) -> Levels:
 def _automatic_budget(steps: int, state_bytes: int) -> int:
     if steps <= _ALWAYS_AFFORDABLE_STATES or steps * state_bytes <= _ONE_LEVEL_BYTES:
         return steps
-    affordable = max(_NESTED_BYTES // state_bytes, _ALWAYS_AFFORDABLE_STATES, _least_budget(steps))
+    affordable = max(_NESTED_BYTES // state_bytes, _ALWAYS_AFFORDABLE_STATES, _least_nested(steps))
     return min(affordable, steps - 1)
 
 
-def _least_budget(steps: int) -> int:
+def _least_nested(steps: int) -> int:
     if steps <= 1:
         return 0  # the caller holds the only state there is
     return min(sum(_balanced(steps, depth)) for depth in range(1, steps.bit_length() + 1))
@@ -134,19 +148,23 @@ def skip_unless(active: jax.Array, body: Body, carry: PyTree, x: PyTree) -> tupl
     """
 
     def skip(carry: PyTree, x: PyTree) -> tuple[PyTree, PyTree]:
-        return carry, jax.tree.map(_zeros, jax.eval_shape(body, carry, x)[1])
+        return carry, zeros_of(jax.eval_shape(body, carry, x)[1])
 
     return lax.cond(active, body, skip, carry, x)
-
-
-def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
-    return jnp.zeros(like.shape, like.dtype)
 
 
 def checkpointed_scan(
     body: Body, carry: PyTree, xs: PyTree, steps: int, schedule: Schedule
 ) -> tuple[PyTree, PyTree]:
     """`lax.scan(body, carry, xs, steps)`, storing only what `schedule` asks for."""
+    if schedule.slots:
+        refusal = (
+            f"With `checkpoints={schedule.slots}`, a derivative of these {steps} steps cannot be "
+            "differentiated again in reverse mode. Pass at least "
+            f"`checkpoints={_least_nested(steps)}`, or use forward mode for the outer derivative, "
+            "as `jax.hessian` does."
+        )
+        return binomial_scan(body, carry, xs, steps, schedule.slots, refusal)
     if not schedule.levels:
         return lax.scan(body, carry, xs, steps)
     spare = math.prod(schedule.levels) - steps

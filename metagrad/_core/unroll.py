@@ -51,8 +51,9 @@ def unroll(
         state: Any tree of arrays. A leaf that `step` hands on untouched is never stored.
         feed: From `repeat` or `each`.
         checkpoints: How many states the backward pass may store; it recomputes the others, and
-            the answer is the same. Any number from `2 * ceil(log2(steps))` up works. `"auto"`
-            chooses from the step count and the state's size. `"off"` recomputes nothing.
+            the answer is the same. Any number from 2 up works, but reverse mode of a derivative
+            may need `2 * ceil(log2(steps))`. `"auto"` chooses from the step count and the state's
+            size. `"off"` recomputes nothing.
         truncate: Differentiate only the feed's last `truncate` steps. If that cuts any off, the
             state before them and the earlier outputs are constants.
         until: `until(state)` is tested before each step. Once it is true, the state stays as it
@@ -71,7 +72,7 @@ def unroll(
     moving = [leaf for leaf, fixed in zip(leaves, loop.fixed, strict=True) if fixed is None]
     run = _run if _is_staging() else _compiled_run(jax.tree.structure(loop))
     states = f"states of {spell_bytes(sum(leaf.nbytes for leaf in moving))}"
-    with noted(f"unroll of {loop.tracked} steps: {loop.schedule.describe(states)}"):
+    with noted(f"unroll of {loop.tracked} steps: {loop.schedule.describe(loop.tracked, states)}"):
         moving, outputs = run(loop, moving, feed.xs)
     fixed = lax.stop_gradient(loop.fixed) if loop.skipped else loop.fixed
     return jax.tree.unflatten(jax.tree.structure(state), _fill(fixed, moving)), outputs

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from metagrad._autodiff.program import row_at
 from metagrad._checks import PyTree, named_leaves
 from metagrad._core.feeds import Feed, Stream
 from metagrad._core.unroll import Step, _fill, _is_staging, _Loop, _prepare
@@ -121,7 +122,7 @@ def _block(
 ) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
     def body(index: jax.Array, carry: Any) -> Any:
         moving, buffers = carry
-        moving, output = loop.body(moving, jax.tree.map(lambda x: _row(x, start + index), xs))
+        moving, output = loop.body(moving, row_at(xs, start + index))
         rows = jax.tree.leaves(plain(output))
         return moving, [
             lax.dynamic_update_index_in_dim(buffer, row, index, 0, allow_negative_indices=False)
@@ -132,10 +133,6 @@ def _block(
     buffers = [jnp.zeros((capacity, *row.shape), row.dtype) for row in rows]
     moving, buffers = lax.fori_loop(0, count, body, (moving, buffers))
     return moving, buffers, jnp.asarray([_worst(leaf) for leaf in moving], jnp.int32)
-
-
-def _row(stacked: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(stacked, index, keepdims=False, allow_negative_indices=False)
 
 
 def _worst(leaf: jax.Array) -> jax.typing.ArrayLike:

@@ -7,7 +7,6 @@ import argparse
 import dataclasses
 import functools
 import json
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +21,7 @@ from metagrad import data, fewshot
 from metagrad._cli import classify, networks, recipes, sinusoid
 from metagrad._cli.recipes import Recipe
 from metagrad._cli.training import Experiment
+from metagrad._core.tasks import core_count
 
 Row = dict[str, Any]
 
@@ -68,11 +68,10 @@ class Lab:
             )
         except _OutOfTime as stopped:
             state, average = stopped.args[0]
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         cost = {
             "steps": int(state.step),
             "seconds": round(time.monotonic() - began),
-            "cores": cores,
+            "cores": core_count(),
         }
         return state, state.replace(params=average), cost
 

@@ -4,6 +4,7 @@ import operator
 from typing import Any, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 PyTree: TypeAlias = Any
@@ -77,6 +78,13 @@ def require_arrays(tree: PyTree, root: str) -> None:
                 f"{name} is a {type(leaf).__name__}, but every leaf of `{root}` must be a numeric "
                 "array. Convert it, or take it out of the tree and close over it."
             )
+
+
+def firm_arrays(tree: PyTree, root: str) -> PyTree:
+    """Give every leaf a firm dtype: a weak one would change after a step, and trace again."""
+    require_arrays(tree, root)
+    arrays = jax.tree.map(jnp.asarray, tree)
+    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x, arrays)
 
 
 def leading_length(tree: PyTree, root: str, unit: str) -> int:

@@ -12,12 +12,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from optax import tree
 
 from metagrad._autodiff.costs import measure
 from metagrad._autodiff.program import row_shapes, trace
-from metagrad._autodiff.vectors import real_scalar, split_real
+from metagrad._autodiff.vectors import dot, real_scalar, split_real
 from metagrad._checks import PyTree, require_function, require_positive, whole_number
 from metagrad._core.segments import SegmentFn, call_reset, call_segment
 from metagrad._core.state import Record
@@ -35,6 +36,7 @@ def antithetic(
     pairs: int,
     sigma: ArrayLike,
     chunk: int | Literal["auto"] = "auto",
+    mesh: Mesh | None = None,
 ) -> Callable[[PyTree, jax.Array], jax.Array]:
     """Return `smoothed(meta, key)`, whose `jax.grad` is the antithetic ES estimate.
 
@@ -47,13 +49,14 @@ def antithetic(
         pairs: The number of pairs. The error falls with its square root.
         sigma: The standard deviation of each entry's perturbation. It may be traced.
         chunk: How many particles run at a time. By default, large ones go a few at a time.
+        mesh: Deal the particles out to its devices. The estimate is the same.
 
     >>> is_positive = antithetic(lambda x, key: x > 0, pairs=10_000, sigma=1.0)
     >>> round(float(jax.grad(is_positive)(0.0, jax.random.key(0))), 1)  # the normal density at 0
     0.4
     """
     require_function(fn, "fn", "fn(meta, key) -> scalar")
-    swarm = _Swarm(pairs, sigma, chunk)
+    swarm = _Swarm(pairs, sigma, chunk, mesh)
 
     def smoothed(meta: PyTree, key: jax.Array) -> jax.Array:
         noise_keys, keys = swarm.keys(key)
@@ -65,10 +68,8 @@ def antithetic(
         values = swarm.map(run, meta, noise_keys, keys)
         # Drawing the noise again lets a chunked backward pass store none of it.
         shift = _shift(real)
-        overlaps = swarm.in_chunks(
-            lambda key: tree.vdot(swarm.score(key, real), shift), noise_keys, real
-        )
-        return _reweighted_mean(values, overlaps, tree.vdot(shift, shift) / jnp.square(sigma))
+        overlaps = swarm.in_chunks(lambda key: dot(swarm.score(key, real), shift), noise_keys, real)
+        return _reweighted_mean(values, overlaps, dot(shift, shift) / jnp.square(sigma))
 
     return smoothed
 
@@ -111,6 +112,7 @@ class Persistent:
         stagger: Spread the pairs evenly over the episode, so that every call sees early and late
             segments alike. `init` then runs one episode to put them there.
         chunk: How many particles run at a time. By default, large ones go a few at a time.
+        mesh: Deal the particles out to its devices. The estimate is the same.
 
     >>> def segment(rate, x, key):
     ...     x = x - rate * x
@@ -132,6 +134,7 @@ class Persistent:
         sigma: ArrayLike,
         stagger: bool = False,
         chunk: int | Literal["auto"] = "auto",
+        mesh: Mesh | None = None,
     ) -> None:
         require_function(reset, "reset", "reset(meta, key) -> inner")
         require_function(segment, "segment", "segment(meta, inner, key) -> (inner, scalar)")
@@ -139,7 +142,7 @@ class Persistent:
         self._segment = functools.partial(call_segment, segment)
         self._segments = whole_number(segments, "segments", least=1)
         self._stagger = stagger
-        self._swarm = _Swarm(pairs, sigma, chunk)
+        self._swarm = _Swarm(pairs, sigma, chunk, mesh)
 
     def init(self, meta: PyTree, key: jax.Array) -> Particles:
         """Return the particles for the first call."""
@@ -185,8 +188,8 @@ class Persistent:
         earlier = jax.vmap(tree.where)(starting, tree.zeros_like(particles.score), particles.score)
         score = tree.add(earlier, jax.vmap(lambda key: swarm.score(key, real))(noise_keys))
         shift, age = _shift(real), particles.age + 1
-        overlaps = jax.vmap(lambda row: tree.vdot(row, shift))(score)
-        spread = tree.vdot(shift, shift) / jnp.square(swarm.sigma)
+        overlaps = jax.vmap(lambda row: dot(row, shift))(score)
+        spread = dot(shift, shift) / jnp.square(swarm.sigma)
         value = _reweighted_mean(values, overlaps, age * spread)
         return value, Particles(inner, score, age % self._segments)
 
@@ -208,11 +211,13 @@ class Persistent:
 class _Swarm:
     """Antithetic pairs of perturbations, each pair drawn from its own key."""
 
-    def __init__(self, pairs: int, sigma: ArrayLike, chunk: int | Literal["auto"]) -> None:
+    def __init__(
+        self, pairs: int, sigma: ArrayLike, chunk: int | Literal["auto"], mesh: Mesh | None
+    ) -> None:
         require_positive(sigma, "sigma")
         self.pairs = whole_number(pairs, "pairs", least=1)
         self.sigma = sigma
-        self._chunk = chunk
+        self._chunk, self._mesh = chunk, mesh
 
     def keys(self, key: jax.Array, uses: int = 2) -> jax.Array:
         try:
@@ -259,7 +264,7 @@ class _Swarm:
             each = max(1, largest, sum(leaf.nbytes for leaf in jax.tree.leaves(real)))
             if each * len(jax.tree.leaves(rows)[0]) > _TOGETHER_BYTES:
                 chunk = max(1, _TOGETHER_BYTES // each)
-        return map_tasks(fn, rows, chunk=chunk)
+        return map_tasks(fn, rows, chunk=chunk, mesh=self._mesh)
 
 
 def _wide(leaf: jax.Array) -> jnp.dtype:

@@ -18,7 +18,7 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from optax import tree
 
-from metagrad._autodiff.vectors import at_unit_scale, norm
+from metagrad._autodiff.vectors import at_unit_scale, dot, norm
 from metagrad._checks import PyTree, require_positive, whole_number
 
 __all__ = ["ConvergenceWarning", "cg", "dense", "minres", "neumann"]
@@ -52,7 +52,7 @@ def cg(max_steps: int = 100, *, damping: ArrayLike = 0.0, rtol: float | None = 1
     max_steps = whole_number(max_steps, "max_steps", least=1)
 
     def method(matvec: Matvec, b: PyTree) -> PyTree:
-        return jax.scipy.sparse.linalg.cg(matvec, b, tol=_aim(rtol, b), maxiter=max_steps)[0]
+        return _cg(matvec, b, max_steps, _aim(rtol, b))
 
     remedy = (
         f"Raise `max_steps` from {max_steps}, or add `damping`. If the Hessian may be indefinite, "
@@ -147,6 +147,25 @@ def _aim(rtol: float | None, b: PyTree) -> float:
     return max((rtol or 0.0) / 2, float(jnp.finfo(tree.dtype(b)).eps))
 
 
+def _cg(matvec: Matvec, b: PyTree, max_steps: int, rtol: float) -> PyTree:
+    # JAX's own refuses explicitly sharded vectors.
+    first = dot(b, b)
+
+    def advance(carry: Any) -> Any:
+        count, square, x, residual, direction = carry
+        product = matvec(direction)
+        length = square / dot(direction, product)
+        residual = tree.add_scale(residual, -length, product)
+        following = dot(residual, residual)
+        turned = tree.add_scale(residual, following / square, direction)
+        return count + 1, following, tree.add_scale(x, length, direction), residual, turned
+
+    def unfinished(carry: Any) -> jax.Array:
+        return (carry[0] < max_steps) & (carry[1] > rtol**2 * first)
+
+    return lax.while_loop(unfinished, advance, (0, first, tree.zeros_like(b), b, b))[2]
+
+
 def _minres(matvec: Matvec, b: PyTree, max_steps: Any, atol: jax.Array) -> tuple[Any, PyTree]:
     # JAX has only GMRES for this case, which stores a basis and can stall when it restarts.
     length, zeros = norm(b), tree.zeros_like(b)
@@ -159,7 +178,7 @@ def _minres(matvec: Matvec, b: PyTree, max_steps: Any, atol: jax.Array) -> tuple
         count, residual, x, beta, (v, v_old), (w, w_old), (cos, cos_old), (sin, sin_old) = carry
         # Lanczos gives the next column of a tridiagonal matrix ...
         u = tree.add_scale(matvec(v), -beta, v_old)
-        alpha = jnp.asarray(tree.vdot(v, u))
+        alpha = dot(v, u)
         u = tree.add_scale(u, -alpha, v)
         beta_new = norm(u)
         # ... which the last two rotations and a new one make triangular.

@@ -12,9 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from metagrad._autodiff.layout import mapped_first
 from metagrad._autodiff.program import Code, Program, trace
 
 Receiver = Callable[..., None]
@@ -33,15 +34,7 @@ def on_backward(rule: Program, leaves: Sequence[Any], *, per_element: bool) -> l
 
 def has_hooks(program: Program) -> bool:
     """Whether `program` calls `on_backward`, at any depth."""
-
-    @functools.cache
-    def search(jaxpr: Jaxpr) -> bool:
-        return any(
-            equation.primitive is _primal_p or any(map(search, jaxprs_in_params(equation.params)))
-            for equation in jaxpr.eqns
-        )
-
-    return search(program.code.jaxpr)
+    return program.uses(_primal_p.name)
 
 
 def _identity(name: str) -> Primitive:
@@ -61,7 +54,8 @@ def _batch_identity(
     split = params["split"]
     if not params["per_element"] and all(dim is None for dim in dims):
         return primitive.bind(*args, **params), list(dims[split:])
-    leaves = _stack(args[split:], dims[split:], axis.size)
+    pairs = zip(args[split:], dims[split:], strict=True)
+    leaves = [batching.bdim_at_front(x, d, axis.size, axis.explicit_mesh_axis) for x, d in pairs]
 
     def one_element(closure: list[Any], cotangents: list[jax.Array]) -> list[jax.Array]:
         return Program(closure, params["code"])(cotangents)
@@ -70,10 +64,6 @@ def _batch_identity(
     rule = trace(lambda cotangents: mapped(list(args[:split]), cotangents), leaves)
     params.update(code=rule.code, split=len(rule.closure))
     return primitive.bind(*rule.closure, *leaves, **params), [0] * len(leaves)
-
-
-def _stack(args: Sequence[Any], dims: Sequence[int | None], size: int) -> list[jax.Array]:
-    return [batching.bdim_at_front(x, dim, size) for x, dim in zip(args, dims, strict=True)]
 
 
 _primal_p = _identity("hook")
@@ -150,8 +140,7 @@ def _callback_effects() -> Any:
 def _batch_report(
     args: Sequence[Any], dims: Sequence[int | None], *, receiver: Receiver, mapped_axes: int
 ) -> tuple[list[Any], list[int]]:
-    size = next(x.shape[dim] for x, dim in zip(args, dims, strict=True) if dim is not None)
-    _report_p.bind(*_stack(args, dims, size), receiver=receiver, mapped_axes=mapped_axes + 1)
+    _report_p.bind(*mapped_first(args, dims), receiver=receiver, mapped_axes=mapped_axes + 1)
     return [], []
 
 

@@ -12,8 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params, primitives
+from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
 
+from metagrad._autodiff.interpreter import bind, interpret
 from metagrad._autodiff.program import Program, trace, walk
 
 _ELEMENTWISE = frozenset(
@@ -70,26 +71,11 @@ def _reorder(per_axis: Sequence[Any], axis: int) -> tuple[Any, ...]:
 
 
 def _evaluate(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-    constants = getattr(jaxpr, "consts", ())
-    jaxpr = jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+    def apply(equation: JaxprEqn, operands: list[Any]) -> list[Any]:
+        results = _apply_moved(equation, operands)
+        return bind(equation, map(_restore, operands)) if results is None else results
 
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, Literal) else values[atom]
-
-    for equation in jaxpr.eqns:
-        operands = list(map(read, equation.invars))
-        with jax.named_scope(str(equation.source_info.name_stack)), equation.ctx.manager:
-            if (results := _apply_moved(equation, operands)) is None:
-                results = _bind(equation, map(_restore, operands))
-        values.update(zip(equation.outvars, results, strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def _bind(equation: JaxprEqn, operands: Any, **changes: Any) -> list[Any]:
-    primitive = equation.primitive
-    result = primitive.bind(*operands, **primitive.get_bind_params(equation.params | changes))
-    return result if primitive.multiple_results else [result]
+    return interpret(apply, lambda value: value, jaxpr, inputs)
 
 
 def _apply_moved(equation: JaxprEqn, operands: list[Any]) -> list[Any] | None:
@@ -104,7 +90,7 @@ def _apply_moved(equation: JaxprEqn, operands: list[Any]) -> list[Any] | None:
         last, axis = (0, rank - 1, *range(1, rank - 1)), 1 - rank
         layout = params["dimension_numbers"]._replace(lhs_spec=last, out_spec=last)
         arrays = _move(operands[0], axis), _restore(operands[1])
-        return [_Moved(_bind(equation, arrays, dimension_numbers=layout)[0], axis)]
+        return [_Moved(bind(equation, arrays, dimension_numbers=layout)[0], axis)]
     first = next((value for value in operands if isinstance(value, _Moved)), None)
     if first is None or len(equation.outvars) != 1:
         return None
@@ -112,19 +98,19 @@ def _apply_moved(equation: JaxprEqn, operands: list[Any]) -> list[Any] | None:
     before: Any = equation.invars[0].aval
     after: Any = equation.outvars[0].aval
     if name in _ELEMENTWISE:
-        (result,) = _bind(equation, [_move(value, axis) for value in operands])
+        (result,) = bind(equation, [_move(value, axis) for value in operands])
     elif name in _POOLS:
-        (result,) = _bind(equation, [held], **{k: _reorder(v, axis) for k, v in params.items()})
+        (result,) = bind(equation, [held], **{k: _reorder(v, axis) for k, v in params.items()})
     elif name in _REDUCTIONS:
         order = _reorder(range(held.ndim), axis)
-        (result,) = _bind(equation, [held], axes=tuple(sorted(map(order.index, params["axes"]))))
+        (result,) = bind(equation, [held], axes=tuple(sorted(map(order.index, params["axes"]))))
         kept = [index for index in order if index not in params["axes"]]
         return [result.transpose([kept.index(index) for index in sorted(kept)])]
     elif name in _RESHAPES and _regroups_leading_axes(equation, axis):
         result = held.reshape(_reorder(after.shape, axis))
     elif name == "custom_jvp_call" and len(operands) == 1 and _is_elementwise(equation):
         # Its rule was traced for one shape, but takes the entries in any order.
-        result = _bind(equation, [held.reshape(before.shape)])[0].reshape(held.shape)
+        result = bind(equation, [held.reshape(before.shape)])[0].reshape(held.shape)
     else:
         return None
     return [_Moved(result, axis)]
@@ -146,7 +132,7 @@ def _is_elementwise(call: JaxprEqn) -> bool:
     result: Any = call.outvars[0].aval
     if not jnp.issubdtype(operand.dtype, jnp.floating) or result.shape != operand.shape:
         return False
-    rule = jax.make_jaxpr(lambda x, t: jax.jvp(lambda x: _bind(call, [x]), (x,), (t,)))
+    rule = jax.make_jaxpr(lambda x, t: jax.jvp(lambda x: bind(call, [x]), (x,), (t,)))
     closed = rule(operand, operand)
 
     def is_uniform(equation: JaxprEqn) -> bool:

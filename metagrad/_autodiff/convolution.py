@@ -19,6 +19,7 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
 from metagrad._autodiff import convolution_kernels as kernels
+from metagrad._autodiff.layout import is_sharded
 from metagrad._autodiff.pooling import tuned_max_pool
 from metagrad._autodiff.rewrite import Rewriter
 
@@ -77,6 +78,8 @@ def _native(first: Array, second: Array, *, product: _Product) -> Array:
 
 
 def _on_cpu(first: Array, second: Array, *, product: _Product) -> Array:
+    if is_sharded(first, second):  # the kernels reshape across axes, which such types forbid
+        return _native(first, second, product=product)
     settings = dict(product.settings)
     image, filters, output = settings["dimension_numbers"]
     channels_last = [

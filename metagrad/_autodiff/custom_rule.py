@@ -11,6 +11,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from metagrad._autodiff.layout import mapped_first
 from metagrad._autodiff.linear_map import Arrays, is_live
 
 Tangents: TypeAlias = dict[int, jax.Array]  # by position, without those known to be zero
@@ -40,9 +41,8 @@ def _aligned(inputs: Arrays, results: Arrays) -> list[jax.Array]:
 
 
 def _batched(args: Arrays, axes: Sequence[int | None], *, split: int) -> tuple[Arrays, list[int]]:
-    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
-    pairs = zip(args[split:], axes[split:], strict=True)
-    results = [batching.bdim_at_front(x, axis, size) for x, axis in pairs]
+    mapped = next(i for i, axis in enumerate(axes) if axis is not None)
+    _, *results = mapped_first([args[mapped], *args[split:]], [axes[mapped], *axes[split:]])
     return _aligned(args[:split], results), [0] * len(results)
 
 

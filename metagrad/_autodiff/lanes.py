@@ -10,8 +10,9 @@ from typing import Any, TypeAlias
 
 import jax
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, primitives
+from jax.extend.core import JaxprEqn, primitives
 
+from metagrad._autodiff.interpreter import interpret
 from metagrad._autodiff.program import Program
 from metagrad._checks import PyTree
 
@@ -32,18 +33,7 @@ def _lane(values: Sequence[Lanes], index: int) -> list[Any]:
 
 
 def _evaluate(jaxpr: Any, inputs: Sequence[Lanes]) -> list[Lanes]:
-    constants = [(value,) for value in getattr(jaxpr, "consts", ())]
-    jaxpr = jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
-
-    def read(atom: Any) -> Lanes:
-        return (atom.val,) if isinstance(atom, Literal) else values[atom]
-
-    for equation in jaxpr.eqns:
-        with jax.named_scope(str(equation.source_info.name_stack)), equation.ctx.manager:
-            results = _apply(equation, [read(atom) for atom in equation.invars])
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+    return interpret(_apply, lambda value: (value,), jaxpr, inputs)
 
 
 def _apply(equation: JaxprEqn, inputs: list[Lanes]) -> list[Lanes]:

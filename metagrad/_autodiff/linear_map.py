@@ -74,7 +74,6 @@ def _linear_batched(
     split: int,
     avals: Sequence[Any],
 ) -> tuple[Arrays, list[int]]:
-    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
     args = [x if a is None else jnp.moveaxis(x, a, 0) for x, a in zip(args, axes, strict=True)]
     fronts = [None if axis is None else 0 for axis in axes]
     point_axes, vector_axes = fronts[:split], fronts[split:]
@@ -86,7 +85,8 @@ def _linear_batched(
         results = jax.vmap(transpose, (point_axes, 0))(list(point), list(vector))
         return [x.sum(0) if a is None else x for x, a in zip(results, vector_axes, strict=True)]
 
-    stacked = [jax.core.ShapedArray((size, *aval.shape), aval.dtype) for aval in avals]
+    zeros = jax.vmap(lambda *_: list(map(ad.zeros_like_aval, avals)), tuple(fronts))
+    stacked = jax.make_jaxpr(zeros)(*args).out_avals
     results = linear_map(batched_apply, batched_transpose, args[:split], args[split:], stacked)
     return results, [0] * len(avals)
 

@@ -16,6 +16,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 
+from metagrad._autodiff.layout import is_sharded, mapped_first
 from metagrad._autodiff.windows import MOST_TAPS, Windows
 
 Array = jax.Array
@@ -66,7 +67,7 @@ def _pick_on_cpu(tangent: Array, x: Array, **settings: Any) -> Array:
 def _place_on_cpu(cotangent: Array, x: Array, **settings: Any) -> Array:
     windows = _windows(x, settings)
     winner = _winners(x, windows)
-    if windows.size != windows.stride or max(windows.dilation) > 1:
+    if windows.size != windows.stride or max(windows.dilation) > 1 or is_sharded(x):
         taps = [jnp.where(winner == index, cotangent, 0) for index in range(windows.taps)]
         return windows.add_back(taps, x.shape)
     # Windows that tile the array need only a broadcast. Each pooled axis is followed by one for its
@@ -99,10 +100,8 @@ def _primitive(
     primitive = Primitive(name)
 
     def batched(args: Sequence[Array], axes: Sequence[Any], **settings: Any) -> tuple[Array, int]:
-        size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
-        args = [batching.bdim_at_front(x, axis, size) for x, axis in zip(args, axes, strict=True)]
         wider = {key: ((0, 0) if key == "padding" else 1, *rest) for key, rest in settings.items()}
-        return primitive.bind(*args, **wider), 0
+        return primitive.bind(*mapped_first(args, axes), **wider), 0
 
     primitive.def_impl(on_cpu)
     primitive.def_abstract_eval(typed)

@@ -4,7 +4,6 @@ Tracing it again with float64 enabled would draw other numbers, and would break 
 given and default dtypes. Call this with float64 enabled.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import JaxprEqn, Literal
 
+from metagrad._autodiff.interpreter import retyped
 from metagrad._autodiff.program import Program
 from metagrad._checks import PyTree
 
@@ -54,7 +54,7 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     if primitive.name in _CALLS:
         return _run(params.get("jaxpr") or params["call_jaxpr"], operands)
     if primitive.name not in _AS_TRACED:
-        params = {name: _wider(value) for name, value in params.items()}
+        params = {name: retyped(value, _wider, _run) for name, value in params.items()}
     elif any(jnp.issubdtype(x.dtype, jnp.floating) for x in operands):
         # Rounding its input would hide a small change from it, and from it alone.
         raise TypeError(f"`{primitive.name}` cannot take its floats in float64.")
@@ -64,21 +64,9 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
 
 
 def _wider(value: Any) -> Any:
-    """A dtype or an equation's parameter, with float64 for each narrower float within it."""
+    """A dtype or a type, with float64 for a narrower float."""
     if isinstance(value, np.dtype):
         return np.dtype(np.float64) if jnp.issubdtype(value, jnp.floating) else value
     if isinstance(value, jax.core.ShapedArray):
         return value.update(dtype=_wider(value.dtype))
-    if isinstance(value, Jaxpr | ClosedJaxpr):
-        avals: Any = [_wider(var.aval) for var in getattr(value, "jaxpr", value).invars]
-        closed = jax.make_jaxpr(lambda *args: _run(value, args))(*avals)
-        return closed if isinstance(value, ClosedJaxpr) else closed.jaxpr
-    if isinstance(value, tuple):
-        items = list(map(_wider, value))
-        if all(new is old for new, old in zip(items, value, strict=True)):
-            return value
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    if dataclasses.is_dataclass(value) and type(value).__module__.startswith("metagrad."):
-        fields = {f.name: _wider(getattr(value, f.name)) for f in dataclasses.fields(value)}
-        return dataclasses.replace(value, **fields)  # type: ignore[type-var]
     return value

@@ -27,6 +27,15 @@ class Code:
     def _signature(self) -> Hashable:
         return signature(self.jaxpr, self.origin), jax.tree.structure(self.outputs)
 
+    @functools.cached_property
+    def primitive_names(self) -> frozenset[str]:
+        @functools.cache  # one jitted function may be called from very many places
+        def within(jaxpr: Jaxpr) -> frozenset[str]:
+            nested = (within(inner) for e in jaxpr.eqns for inner in jaxprs_in_params(e.params))
+            return frozenset(equation.primitive.name for equation in jaxpr.eqns).union(*nested)
+
+        return within(self.jaxpr)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Code) and self._signature == other._signature
 
@@ -53,7 +62,7 @@ class Program:
 
     def uses(self, name: str) -> bool:
         """Whether the primitive called `name` occurs, at any depth."""
-        return any(equation.primitive.name == name for equation, _ in walk(self.code.jaxpr))
+        return name in self.code.primitive_names
 
     def passes_through(self, position: int) -> bool:
         """Whether the output leaf at `position` is the argument leaf there, untouched."""
@@ -77,11 +86,13 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Program:
 
 def row_shapes(stacked: PyTree) -> PyTree:
     """The shapes of one row of every leaf, even if there are no rows."""
+    found = []
 
-    def row(leaf: jax.Array) -> jax.Array:
-        return leaf[0] if len(leaf) else jnp.zeros_like(leaf, shape=leaf.shape[1:])
+    def note(row: PyTree) -> None:
+        found.append(jax.eval_shape(lambda: row))
 
-    return jax.eval_shape(lambda tree: jax.tree.map(row, tree), stacked)
+    jax.eval_shape(jax.vmap(note, axis_size=None if jax.tree.leaves(stacked) else 1), stacked)
+    return found[0]
 
 
 def row_at(stacked: PyTree, index: jax.typing.ArrayLike) -> PyTree:

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -55,13 +54,9 @@ def _root_jvp(args: Sequence[Any], tangents: Sequence[Any], *, layout: Any) -> t
 def _root_batched(
     args: Sequence[Any], axes: Sequence[int | None], *, layout: Any
 ) -> tuple[list[jax.Array], list[int]]:
-    size = next(x.shape[axis] for x, axis in zip(args, axes, strict=True) if axis is not None)
-    condition, solve, point = jax.tree.unflatten(layout, args)
-    condition_axes, solve_axes, point_axes = jax.tree.unflatten(layout, axes)
-    point = [
-        jnp.broadcast_to(x, (size, *jnp.shape(x))) if axis is None else jnp.moveaxis(x, axis, 0)
-        for x, axis in zip(point, point_axes, strict=True)
-    ]
+    condition, solve, _ = jax.tree.unflatten(layout, args)
+    condition_axes, solve_axes, _ = jax.tree.unflatten(layout, axes)
+    point = jax.vmap(lambda *args: _point(*args, layout=layout), tuple(axes))(*args)
 
     def stacked(program: Program, program_axes: Program, *rows: PyTree) -> Program:
         mapped = jax.vmap(lambda program, rows: program(*rows), (program_axes, 0))

@@ -41,6 +41,12 @@ def split_real(tree: PyTree, root: str) -> tuple[PyTree, PyTree]:
     return real, rest
 
 
+def dot(left: PyTree, right: PyTree) -> jax.Array:
+    """The inner product of two real trees. `jnp.vdot` refuses explicitly sharded leaves."""
+    products = jax.tree.map(lambda a, b: jnp.sum(a * b), left, right)
+    return jnp.asarray(sum(jax.tree.leaves(products)))
+
+
 def largest(tree: PyTree) -> jax.Array:
     """The greatest magnitude of any entry, in float32 or better. NaN if any entry is NaN."""
     leaves = jax.tree.leaves(tree)

@@ -14,7 +14,10 @@ from metagrad._core.ragged import Ragged, as_dense, require_not_nested
 class Feed:
     """The batches of a run, from `repeat`, `each` or `stream`. `len(feed)` is the step count.
 
-    A feed is a pytree, so it can be an argument of a jitted function.
+    A feed is a pytree, so it can be an argument of a jitted function. Its fields are private.
+
+    >>> jax.jit(len)(repeat(0.0, 5)).item()
+    5
     """
 
     # Step t gets `load(xs[t])`, or `shared` when there is no `xs`.

@@ -13,7 +13,14 @@ from metagrad._autodiff.backward import has_hooks
 from metagrad._autodiff.mixed_mode import mixed_mode_grad, with_checkpointed_scans
 from metagrad._autodiff.program import Program
 from metagrad._autodiff.tuning import trace_tuned
-from metagrad._checks import PyTree, describe, first_difference, require_arrays, same_structure
+from metagrad._checks import (
+    PyTree,
+    describe,
+    firm_arrays,
+    first_difference,
+    require_function,
+    same_structure,
+)
 from metagrad._core import trainable as leaves
 from metagrad._core.losses import LossFn, call_loss
 from metagrad._core.state import Context, Info, Loss, State
@@ -59,11 +66,7 @@ class Learner:
         first_order: bool = False,
         mixed_mode: bool = False,
     ) -> None:
-        if not callable(loss):
-            raise TypeError(
-                f"`loss` is a {type(loss).__name__}, but it must be a function. "
-                "Write `Learner(loss, optimizer)` with `loss(params, batch, ctx)`."
-            )
+        require_function(loss, "loss", "loss(params, batch, ctx)")
         self._loss = loss
         self._optimizer = optim.safe(optimizer)
         self._trainable = trainable
@@ -88,16 +91,16 @@ class Learner:
             opt_state: A live optimizer's state to start from, in place of a fresh one.
             key: A PRNG key, from which `ctx.key` is derived at every step.
         """
-        params = _as_arrays(params, "params")
+        params = firm_arrays(params, "params")
         active, _ = leaves.split(params, self._trainable)
         leaves.require_differentiable(active)
         fresh = self._optimizer.init(active)
         return State(
             params=params,
-            opt_state=_as_arrays(
+            opt_state=firm_arrays(
                 fresh if opt_state is None else _adopt(opt_state, fresh), "opt_state"
             ),
-            model_state=_as_arrays(model_state, "model_state"),
+            model_state=firm_arrays(model_state, "model_state"),
             key=_checked_key(key),
             step=jnp.zeros((), jnp.int32),
         )
@@ -160,9 +163,8 @@ class Learner:
         mixed_mode = self._mixes_modes(loss)
         if self._first_order or mixed_mode:
             # The two evaluations share their work once compiled, and only this one is exact.
-            if has_hooks(
-                loss
-            ):  # an unused `vjp` uses up the hooks, which belong to the inner gradient
+            if has_hooks(loss):
+                # An unused `vjp` uses up the hooks, which belong to the inner gradient.
                 _, _, result = jax.vjp(value_and_result, active, has_aux=True)
             else:
                 _, result = value_and_result(active)
@@ -204,13 +206,6 @@ def _context(state: State, *, training: bool) -> Context:
     return Context(state.step, key, state.model_state, training)
 
 
-def _as_arrays(tree: PyTree, root: str) -> PyTree:
-    """Give every leaf a firm dtype: a weak one would change after a step, and trace again."""
-    require_arrays(tree, root)
-    arrays = jax.tree.map(jnp.asarray, tree)
-    return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x, arrays)
-
-
 def _adopt(live: PyTree, fresh: PyTree) -> PyTree:
     """Check a live optimizer's state, and drop what it holds for frozen leaves."""
     with contextlib.suppress(ValueError):  # reported below, by path
@@ -236,7 +231,7 @@ def _keep_dtypes(old: PyTree, new: PyTree) -> PyTree:
         return now
 
     if same_structure(old, new):
-        new = jax.tree.map(cast, old, _as_arrays(new, "opt_state"))
+        new = jax.tree.map(cast, old, firm_arrays(new, "opt_state"))
     if difference := first_difference(old, new, "opt_state"):
         raise ValueError(
             f"In the optimizer's update, {difference}. Its `init` must give the structure, shapes "

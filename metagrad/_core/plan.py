@@ -18,6 +18,9 @@ class Plan:
         working_bytes: The memory that the compiled program needs beside its inputs and outputs.
         argument_bytes: The size of its inputs.
         output_bytes: The size of its outputs.
+
+    >>> plan(jax.numpy.sum, jax.ShapeDtypeStruct((1000,), "float32")).argument_bytes
+    4000
     """
 
     choices: tuple[str, ...]

@@ -29,7 +29,10 @@ _BUCKET_LEAST_ROWS = 256
 class Ragged:
     """Items that `ragged` has packed, for `map_tasks` or `each`. `len` is the number of items.
 
-    It is a pytree, so it can be an argument of a jitted function.
+    It is a pytree, so it can be an argument of a jitted function. Its fields are private.
+
+    >>> len(ragged([np.ones(3), np.ones(7)]))
+    2
     """
 
     buckets: tuple[tuple[PyTree, PyTree], ...]  # each the padded items and their masks, stacked

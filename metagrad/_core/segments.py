@@ -4,17 +4,16 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 
 from metagrad._autodiff.vectors import real_scalar
-from metagrad._checks import PyTree, first_difference, require_arrays
+from metagrad._checks import PyTree, firm_arrays, first_difference
 
 SegmentFn: TypeAlias = Callable[..., tuple[PyTree, jax.typing.ArrayLike]]
 
 
 def call_reset(reset: Callable[..., PyTree], meta: PyTree, *args: Any) -> PyTree:
     """Return the first inner state."""
-    return _firm(reset(meta, *args))
+    return firm_arrays(reset(meta, *args), "inner")
 
 
 def call_segment(
@@ -27,16 +26,10 @@ def call_segment(
             f"`segment` returned {jax.tree.structure(result)}, but it must return a pair. "
             "Return `(inner, scalar)`."
         )
-    following = _firm(result[0])
+    following = firm_arrays(result[0], "inner")
     if difference := first_difference(inner, following, "inner"):
         raise TypeError(
             f"In `segment`, {difference}. Make `reset` return a state with the structure, shapes "
             "and dtypes of the one that `segment` returns."
         )
     return following, real_scalar(result[1], "segment")
-
-
-def _firm(inner: PyTree) -> PyTree:
-    require_arrays(inner, "inner")
-    arrays = jax.tree.map(jnp.asarray, inner)
-    return jax.tree.map(lambda x: x.astype(x.dtype) if jax.typeof(x).weak_type else x, arrays)

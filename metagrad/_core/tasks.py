@@ -8,6 +8,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 
 from metagrad._autodiff.backward import has_hooks
 from metagrad._autodiff.costs import measure
@@ -16,7 +17,8 @@ from metagrad._autodiff.flat_products import with_flat_products
 from metagrad._autodiff.lanes import side_by_side
 from metagrad._autodiff.program import Program, row_shapes, trace
 from metagrad._autodiff.tuning import trace_tuned
-from metagrad._checks import PyTree, leading_length, whole_number
+from metagrad._checks import PyTree, leading_length, require_function, whole_number
+from metagrad._core.devices import Axes, find_devices
 from metagrad._core.plan import noted
 from metagrad._core.ragged import Ragged, join, require_not_nested
 
@@ -31,6 +33,8 @@ def map_tasks(
     tasks: PyTree | Ragged,
     *,
     chunk: int | Literal["auto"] = "auto",
+    mesh: Mesh | None = None,
+    axis: Axes = None,
 ) -> PyTree:
     """Return `jax.vmap(fn)(tasks)`, faster or in less memory.
 
@@ -41,23 +45,30 @@ def map_tasks(
         chunk: How many tasks run at a time. With an integer, the backward pass recomputes each
             chunk, and so holds only one. `"auto"` aims at speed alone: all at once on an
             accelerator, and on a CPU as many as fit in the cache.
+        mesh: Deal the tasks out to its devices, which need not divide them. `chunk` then holds
+            for each device. Tasks that are sharded along an explicit axis need no `mesh`.
+        axis: The axes of `mesh` to deal over, if not all. The others are left for `fn` to use.
 
     >>> map_tasks(lambda task: task["x"].sum(), {"x": jnp.ones((3, 2))}, chunk=2).tolist()
     [2.0, 2.0, 2.0]
     """
-    if not callable(fn):
-        raise TypeError(
-            f"`fn` is a {type(fn).__name__}, but it must be a function of one task. "
-            "Write `map_tasks(fn, tasks)`."
-        )
+    require_function(fn, "fn", "map_tasks(fn, tasks)")
     if isinstance(tasks, Ragged):
-        results = [map_tasks(fn, bucket, chunk=chunk) for bucket in tasks.buckets]
+        results = [map_tasks(fn, part, chunk=chunk, mesh=mesh, axis=axis) for part in tasks.buckets]
         return join(tasks, results, mode="constant")
     require_not_nested(tasks, "tasks")
     count = leading_length(tasks, "tasks", "task")
     if isinstance(chunk, str) and chunk != "auto":
         raise ValueError(f'`chunk` is {chunk!r}. Pass "auto" or a number of tasks.')
-    program = trace_tuned(fn, row_shapes(tasks))
+    devices = find_devices(mesh, axis, tasks, lambda: trace(fn, row_shapes(tasks)))
+    if devices is None or not count:
+        return _on_one_device(fn, chunk, tasks)
+    with noted(f"map_tasks over {count} tasks: dealt to {len(devices)} devices"):
+        return devices.map(functools.partial(_on_one_device, fn, chunk), tasks)
+
+
+def _on_one_device(fn: Callable[[PyTree], PyTree], chunk: int | str, tasks: PyTree) -> PyTree:
+    program, count = trace_tuned(fn, row_shapes(tasks)), len(jax.tree.leaves(tasks)[0])
     is_bounded = not isinstance(chunk, str)
     size, in_lanes = (
         (whole_number(chunk, "chunk", least=1), False) if is_bounded else _choose(program, count)
@@ -95,15 +106,19 @@ def _choose(program: Program, count: int) -> tuple[int, bool]:
     # A custom backward rule on a shared value must see the tasks' sum, as under vmap.
     if not cost.recomputes or program.uses("custom_vjp_call"):
         return count, False
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     if cost.largest_flops >= _THREADED_FLOPS:
         # Side by side, two tasks would share one hook on a value that they share.
-        return (2, True) if (cores or 1) > 1 and not has_hooks(program) else (1, False)
+        return (2, True) if core_count() > 1 and not has_hooks(program) else (1, False)
     fitting = max(1, _CACHED_BYTES // max(1, cost.largest_bytes))
     if fitting >= count:
         return count, False
     # A divisor spares compiling the function again for a remainder.
     return (next(n for n in range(fitting, 0, -1) if count % n == 0) if fitting >= 8 else 1), False
+
+
+def core_count() -> int:
+    """How many CPU cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _in_chunks(

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import Mesh
 
 from metagrad._checks import PyTree, leading_length, path_name, require_function, require_positive
 from metagrad._core import trainable
@@ -66,18 +67,19 @@ class Method(abc.ABC):
         ctx = Context(adapted.step, adapted.key, adapted.model_state, training=False)
         return self.apply(adapted.params, x, ctx)[0]
 
-    def loss(self, meta: PyTree, tasks: Task, ctx: Context) -> Loss:
+    def loss(self, meta: PyTree, tasks: Task, ctx: Context, *, mesh: Mesh | None = None) -> Loss:
         """The outer Learner's loss on a batch of tasks. Its `aux` is the accuracy, if any.
 
-        The next model state is the mean of those that the tasks end with.
+        The next model state is the mean of those that the tasks end with. To spread the tasks over
+        devices, give the Learner `functools.partial(method.loss, mesh=mesh)`.
         """
 
         def one_task(trained: State, task: Task) -> Loss:
             result = self.task_loss(trained, task)
             return result.replace(model_state=lax.stop_gradient(result.model_state))
 
-        results = over_tasks(one_task, State(meta, None, ctx.model_state, ctx.key, ctx.step), tasks)
-        return jax.tree.map(_pool, results)
+        trained = State(meta, None, ctx.model_state, ctx.key, ctx.step)
+        return jax.tree.map(_pool, over_tasks(one_task, trained, tasks, mesh))
 
     def task_loss(self, trained: State, task: Task) -> Loss:
         """The meta-training loss of one task: by default the query loss after adapting."""
@@ -103,7 +105,9 @@ class Method(abc.ABC):
         return self.model(params, x), None
 
 
-def over_tasks(fn: Callable[[State, Task], PyTree], trained: State, tasks: Task) -> PyTree:
+def over_tasks(
+    fn: Callable[[State, Task], PyTree], trained: State, tasks: Task, mesh: Mesh | None = None
+) -> PyTree:
     """Map `fn` over `tasks`, giving each a key of its own."""
     if not isinstance(tasks, Task):
         raise TypeError(
@@ -112,7 +116,9 @@ def over_tasks(fn: Callable[[State, Task], PyTree], trained: State, tasks: Task)
         )
     count = leading_length(tasks, "tasks", "task")
     keys = None if trained.key is None else jax.random.split(trained.key, count)
-    return map_tasks(lambda pair: fn(trained.replace(key=pair[0]), pair[1]), (keys, tasks))
+    return map_tasks(
+        lambda pair: fn(trained.replace(key=pair[0]), pair[1]), (keys, tasks), mesh=mesh
+    )
 
 
 def require_trained(trained: object) -> State:

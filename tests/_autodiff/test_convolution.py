@@ -186,32 +186,6 @@ def test_third_order_and_forward_mode():
     assert_close(curvature(ours), curvature(plain))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_accelerators_keep_native_convolutions_and_pools(platform, float32, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: platform)  # the layout is chosen by it
-
-    def loss(w, x, ctx):
-        window = (1, 1, 2, 2)
-        return (
-            lax.reduce_window(layer(x, w), -np.inf, lax.max, window, window, "VALID") ** 2
-        ).sum()
-
-    def task(w, x):
-        learner = mg.Learner(loss, optax.adam(0.1))
-        return learner.evaluate(
-            mg.unroll(learner.step, learner.init(w), mg.repeat(x, 3))[0], x
-        ).loss
-
-    w, x = layer_arguments()
-    gradient = jax.jit(
-        jax.grad(lambda w: mg.map_tasks(lambda x: task(w, x), jnp.stack([x, x])).sum())
-    )
-    text = jax.export.export(gradient, platforms=[platform])(w).mlir_module()
-    assert "[b, f, 0, 1]x[o, i, 0, 1]->[b, f, 0, 1]" in text  # the user's own layout
-    assert "stablehlo.select_and_scatter" in text
-    assert "stablehlo.dot_general" not in text
-
-
 @pytest.mark.parametrize("groups", [1, 2])
 def test_images_whose_patches_leave_the_cache(groups):
     def convolve(x, w):

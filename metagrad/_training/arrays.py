@@ -1,5 +1,6 @@
 """Move arrays, PRNG keys included, between JAX and plain bytes."""
 
+import zlib
 from typing import Any
 
 import jax
@@ -26,9 +27,39 @@ def is_key(leaf: Any) -> bool:
     )
 
 
+def spans_hosts(leaf: Any) -> bool:
+    """Whether a leaf lies on the devices of other processes too."""
+    return isinstance(leaf, jax.Array) and not leaf.is_fully_addressable
+
+
+def on_host(leaf: Any) -> np.ndarray:
+    """A whole leaf in NumPy. If it is split among processes, all of them must ask."""
+    if not spans_hosts(leaf) or leaf.is_fully_replicated:
+        return np.asarray(leaf)
+    from jax.experimental import multihost_utils
+
+    return multihost_utils.process_allgather(leaf, tiled=True)
+
+
+def placed_like(array: np.ndarray, like: jax.Array) -> jax.Array:
+    """Undo `plain` and `on_host` for one leaf."""
+    if not like.committed:
+        return typed(jax.device_put(array), like)
+    sharding = plain(like).sharding
+    return typed(jax.make_array_from_callback(array.shape, sharding, array.__getitem__), like)
+
+
+def checksum(leaves: list[Any]) -> int:
+    """One CRC-32 of the leaves that this process holds by itself."""
+    total = 0
+    for leaf in leaves:
+        total = total if spans_hosts(leaf) else zlib.crc32(as_bytes(canonical(leaf)), total)
+    return total
+
+
 def canonical(leaf: Any) -> np.ndarray:
     """A leaf as a step sees it, whether it was given as a NumPy or a JAX array."""
-    array = np.asarray(plain(leaf))
+    array = on_host(plain(leaf))
     return array.astype(jax.dtypes.canonicalize_dtype(array.dtype), copy=False)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from metagrad._checks import PyTree, first_difference, require_arrays
 from metagrad._core.feeds import Feed, Stream, each, require_feed
-from metagrad._training.arrays import as_bytes, canonical, is_key, typed
+from metagrad._training.arrays import as_bytes, canonical, is_key, on_host, typed
 
 _BUFFER_BYTES = 2**22  # sent whole with every block
 _Leaves: TypeAlias = list[np.ndarray]
@@ -35,6 +35,10 @@ class Stored:
 
     def fetch(self, start: int, count: int) -> None:
         """All are at hand."""
+
+    def fetched(self) -> list[np.ndarray]:
+        """The arrays that `fetch` read."""
+        return []
 
     def rows(self, start: int, count: int) -> tuple[PyTree, int]:
         """Stacked batches, and the row of batch `start` in them."""
@@ -80,6 +84,10 @@ class Streamed:
             self._checksums = functools.reduce(_carry_on, block, self._checksums)
         self._start, self._block = start, block
 
+    def fetched(self) -> list[np.ndarray]:
+        """The arrays that `fetch` read."""
+        return [leaf for batch in self._block for leaf in batch]
+
     def rows(self, start: int, count: int) -> tuple[PyTree, int]:
         """Stacked batches, and the row of batch `start` in them."""
         is_kept = self._start <= start < self._start + len(self._block)
@@ -104,7 +112,7 @@ class Streamed:
                 "for. Ask for fewer, or pass a longer one. A generator is empty once it is used."
             )
         # A copy, since a loader may write its next batch into the same memory.
-        batch = jax.tree.map(lambda x: x if is_key(x) else np.asarray(x).copy(), batch)
+        batch = jax.tree.map(lambda x: x if is_key(x) else on_host(x).copy(), batch)
         require_arrays(batch, f"batch {index}")
         return batch
 

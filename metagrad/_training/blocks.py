@@ -15,14 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metagrad._autodiff.program import row_at
+from metagrad._autodiff.program import row_at, zeros_of
 from metagrad._checks import PyTree, named_leaves
 from metagrad._core.feeds import Feed, Stream
 from metagrad._core.unroll import Step, _fill, _is_staging, _Loop, _prepare
-from metagrad._training.arrays import plain, typed
+from metagrad._training.arrays import on_host, plain, spans_hosts, typed
 from metagrad._training.batches import Stored, Streamed
 
 _OUTPUT_BUFFER_BYTES = 2**18  # cleared once per block, so it must be cheap beside a short block
+_MOST_RESHARDINGS = 3
 _FINITE, _INFINITE, _NAN = 0, 1, 2
 
 
@@ -41,8 +42,8 @@ class Blocks:
     def __init__(self, step: Step[Any], state: PyTree, feed: Feed) -> None:
         self.batches = Streamed(feed) if isinstance(feed, Stream) else Stored(feed)
         self._loop, leaves = _prepare(step, state, self.batches.template, "off", None, None)
-        inputs = jax.tree.leaves((self._loop, leaves, self.batches.template))
-        if _is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in inputs):
+        self.inputs = jax.tree.leaves((self._loop, leaves, self.batches.template))
+        if _is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in self.inputs):
             raise TypeError(
                 "`fit` is driven from the host, so it cannot run under jit, grad, vmap or another "
                 "transformation. Use `unroll` there: it takes the same step, state and feed."
@@ -56,12 +57,27 @@ class Blocks:
             1, min(self.batches.capacity, _OUTPUT_BUFFER_BYTES // max(row_bytes, 1))
         )
         self._compiled = _compiled_block(jax.tree.structure(self._loop), self.capacity)
+        self.spans_hosts = False
+        if self.steps and jax.device_count() > 1:
+            self._settle()
+
+    def _settle(self) -> None:
+        """Shard the first state as blocks will leave it, so that one program runs them all."""
+        for _ in range(_MOST_RESHARDINGS):
+            before = [leaf.sharding for leaf in self.initial]
+            self.initial, _, faults = self._call(self.initial, 0, 0)
+            if before == [leaf.sharding for leaf in self.initial]:
+                break
+        self.spans_hosts = spans_hosts(faults)
+
+    def _call(self, moving: list[jax.Array], start: int, count: int) -> Any:
+        xs, offset = self.batches.rows(start, count)
+        return self._compiled(self._loop, moving, xs, offset, count)
 
     def run(self, moving: list[jax.Array], start: int, count: int) -> Block:
         """Take `count` steps, at most `capacity`, of which the first gets batch `start`."""
-        xs, offset = self.batches.rows(start, count)
-        moving, buffers, faults = self._compiled(self._loop, moving, xs, offset, count)
-        return Block(moving, [np.asarray(buffer)[:count] for buffer in buffers], np.asarray(faults))
+        moving, buffers, faults = self._call(moving, start, count)
+        return Block(moving, [on_host(buffer)[:count] for buffer in buffers], on_host(faults))
 
     def moving(self, leaves: list[Any]) -> list[Any]:
         """Of one value per leaf of the state, those of the leaves that steps change."""
@@ -130,7 +146,7 @@ def _block(
         ]
 
     rows = jax.tree.leaves(jax.eval_shape(plain, loop.step.outputs[1]))
-    buffers = [jnp.zeros((capacity, *row.shape), row.dtype) for row in rows]
+    buffers = [lax.broadcast(row, (capacity,)) for row in zeros_of(rows)]
     moving, buffers = lax.fori_loop(0, count, body, (moving, buffers))
     return moving, buffers, jnp.asarray([_worst(leaf) for leaf in moving], jnp.int32)
 

@@ -1,15 +1,18 @@
 """Save a run into a directory, and resume it from there.
 
 A save only adds: a new state folder, and rows at the ends of files. Replacing the manifest then
-commits it, so a kill at any moment leaves the earlier save whole.
+commits it, so a kill at any moment leaves the earlier save whole. Of several processes, all read
+and only the first writes.
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
 import shutil
 import warnings
+import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,9 +22,10 @@ import numpy as np
 
 from metagrad._checks import PyTree, describe, named_leaves
 from metagrad._training import fingerprint, history, manifest, storage
-from metagrad._training.arrays import as_bytes, plain, typed
+from metagrad._training.arrays import as_bytes, on_host, placed_like, plain
 from metagrad._training.batches import Streamed
 from metagrad._training.blocks import Blocks
+from metagrad._training.hosts import Hosts
 
 _STATE = re.compile(r"state-\d+(\.orbax-checkpoint-tmp.*)?")
 _OUTPUTS = re.compile(r"outputs-\d+\.bin")
@@ -30,11 +34,11 @@ _OUTPUTS = re.compile(r"outputs-\d+\.bin")
 class Directory:
     """The saves of one run. Nothing is written until the run there is known to be this one."""
 
-    def __init__(self, path: Path, blocks: Blocks, settings: dict[str, Any]) -> None:
+    def __init__(self, path: Path, blocks: Blocks, hosts: Hosts, settings: dict[str, Any]) -> None:
         self.path = path
         self.saved = manifest.Manifest()
         self.reported = 0  # the step of the history's last line
-        self._blocks = blocks
+        self._blocks, self._hosts = blocks, hosts
         self._fingerprinter = fingerprint.Fingerprinter(blocks)
         self._identity: dict[str, Any] = {
             "settings": settings,
@@ -44,12 +48,17 @@ class Directory:
 
     def resume(self, rows: list[np.ndarray]) -> list[jax.Array]:
         """Return the saved state's moving leaves, and read the outputs so far into `rows`."""
-        if (self.path / manifest.NAME).exists():
+        with self._hosts.jointly():
+            if self._hosts.leads and not (self.path / manifest.NAME).exists():
+                self._begin()
+        with self._hosts.jointly():
+            if not (self.path / manifest.NAME).exists():
+                raise ValueError(
+                    f"Process {jax.process_index()} cannot see what process 0 wrote in "
+                    f"{self.path}. Choose a directory on a file system that all hosts share."
+                )
             self.saved = manifest.read(self.path)
-        elif found := [*self._entries(_STATE), *self._entries(_OUTPUTS), *self._history()]:
-            raise manifest.damaged(self.path, f"it has {found[0].name} but no {manifest.NAME}")
-        else:
-            manifest.write(self.path, self.saved)
+        self._hosts.require_same(self.saved.step, "directories")
         moving = self._blocks.initial
         if self.saved.step:
             self._require_same_kind()
@@ -58,8 +67,16 @@ class Directory:
             for index, leaf in enumerate(rows):
                 with (self.path / _outputs_name(index)).open("rb") as file:
                     file.readinto(as_bytes(leaf[: self.saved.step]))
-        self._drop_uncommitted()
+        with self._hosts.jointly():
+            if self._hosts.leads:
+                self._drop_uncommitted()
+        self.reported = int(self._hosts.gather(self.reported)[0, 0])
         return moving
+
+    def _begin(self) -> None:
+        if found := [*self._entries(_STATE), *self._entries(_OUTPUTS), *self._history()]:
+            raise manifest.damaged(self.path, f"it has {found[0].name} but no {manifest.NAME}")
+        manifest.write(self.path, self.saved)
 
     def save(
         self, step: int, moving: list[jax.Array], rows: list[np.ndarray], seconds: float
@@ -67,8 +84,27 @@ class Directory:
         """Commit the state after `step` steps, and the outputs up to there."""
         if step == self.saved.step:
             return
+        arrays = list(map(on_host, jax.tree.leaves(plain(self._blocks.state(moving)))))
+        saved = manifest.Manifest(
+            step=step,
+            seconds=seconds,
+            fingerprint=self._fingerprinter.take(step, moving),
+            environment=fingerprint.environment(),
+            **self._identity,
+        )
+        with self._hosts.jointly():
+            if self._hosts.leads:
+                saved = dataclasses.replace(saved, files=self._write(step, arrays, rows))
+                manifest.write(self.path, saved)
+            self.saved = saved
+            if self._hosts.leads:
+                self._drop_other_states()
+
+    def _write(
+        self, step: int, arrays: list[np.ndarray], rows: list[np.ndarray]
+    ) -> dict[str, storage.Extent]:
         folder = self.path / _state_name(step)
-        storage.write_arrays(folder, _host_leaves(self._blocks.state(moving)))
+        storage.write_arrays(folder, arrays)
         written = [*self._history(), *sorted(folder.rglob("*")), *self.path.glob(folder.name)]
         for index, leaf in enumerate(rows):
             written.append(self.path / _outputs_name(index))
@@ -79,21 +115,13 @@ class Directory:
             if path.is_file():
                 name = path.relative_to(self.path).as_posix()
                 files[name] = storage.measure(path, known=self._committed(name))
-        saved = manifest.Manifest(
-            step=step,
-            seconds=seconds,
-            files=files,
-            fingerprint=self._fingerprinter.take(step, moving),
-            environment=fingerprint.environment(),
-            **self._identity,
-        )
-        manifest.write(self.path, saved)
-        self.saved = saved
-        self._drop_other_states()
+        return files
 
     def report(self, step: int, seconds: float, outputs: PyTree, returned: PyTree) -> None:
         """Add a line to the history."""
-        storage.append(self.path / history.NAME, history.line(step, seconds, outputs, returned))
+        line = history.line(step, seconds, outputs, returned)
+        if self._hosts.leads:
+            storage.append(self.path / history.NAME, line)
         self.reported = step
 
     def _require_same_kind(self) -> None:
@@ -141,13 +169,9 @@ class Directory:
 
     def _read_state(self) -> list[jax.Array]:
         blocks = self._blocks
-        like = _host_leaves(blocks.state(blocks.initial))
+        like = jax.tree.leaves(plain(blocks.state(blocks.initial)))
         arrays = blocks.moving(storage.read_arrays(self.path / _state_name(self.saved.step), like))
-        leaves = []
-        for array, initial in zip(arrays, blocks.initial, strict=True):
-            leaf = typed(jax.device_put(array), initial)
-            leaves.append(jax.device_put(leaf, initial.sharding) if initial.committed else leaf)
-        return leaves
+        return list(map(placed_like, arrays, blocks.initial))
 
     def _drop_uncommitted(self) -> None:
         """Remove what a killed run wrote after its last save."""
@@ -179,7 +203,7 @@ class Directory:
 
 
 @contextlib.contextmanager
-def opened(directory: Any, blocks: Blocks, settings: Any) -> Iterator[Directory]:
+def opened(directory: Any, blocks: Blocks, hosts: Hosts, settings: Any) -> Iterator[Directory]:
     """Check the arguments of `fit`, and hold the directory for this run alone."""
     if not isinstance(directory, str | os.PathLike):
         raise TypeError(f"`directory` is {directory!r}, but it must be a path. Pass a str or Path.")
@@ -194,11 +218,15 @@ def opened(directory: Any, blocks: Blocks, settings: Any) -> Iterator[Directory]
             f"`settings` must be a dict of JSON values ({error}). Convert them, as with `float`."
         ) from error
     path = Path(directory).expanduser().absolute()
-    if path.is_file():
-        raise ValueError(f"{path} is a file, but a run needs a directory. Choose another path.")
-    path.mkdir(parents=True, exist_ok=True)
-    with storage.locked(path):
-        yield Directory(path, blocks, settings)
+    hosts.require_same(zlib.crc32(json.dumps(settings, sort_keys=True).encode()), "`settings`")
+    with contextlib.ExitStack() as stack:
+        with hosts.jointly():
+            if path.is_file():
+                raise ValueError(f"{path} is a file, but a run needs a directory. Choose another.")
+            if hosts.leads:
+                path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(storage.locked(path))
+        yield Directory(path, blocks, hosts, settings)
 
 
 def _state_name(step: int) -> str:
@@ -211,10 +239,6 @@ def _outputs_name(index: int) -> str:
 
 def _types(tree: PyTree, root: str) -> list[list[str]]:
     return [[name, describe(leaf)] for name, leaf in named_leaves(tree, root)]
-
-
-def _host_leaves(tree: PyTree) -> list[np.ndarray]:
-    return [np.asarray(leaf) for leaf in jax.tree.leaves(plain(tree))]
 
 
 def _first_change(saved: dict[str, Any], current: dict[str, Any], field: str) -> str:

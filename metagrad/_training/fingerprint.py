@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metagrad._checks import PyTree, named_leaves
-from metagrad._training.arrays import plain
+from metagrad._training.arrays import on_host, plain
 from metagrad._training.blocks import Blocks
 
 Sketches: TypeAlias = dict[str, list[float]]  # per group of leaves: a tolerance, then three sums
@@ -110,7 +110,7 @@ def _sketch(tree: PyTree, origin: PyTree, root: str) -> Sketches:
 
 def _sample(leaf: Any) -> np.ndarray:
     """Evenly spaced entries of a leaf, as finite float64 whose squares are finite too."""
-    flat = np.asarray(leaf).reshape(-1)
+    flat = on_host(leaf).reshape(-1)
     flat = flat[:: flat.size // _SAMPLES_PER_LEAF | 1]  # an odd stride, to reach every column
     real = (flat.real + flat.imag if np.iscomplexobj(flat) else flat).astype(np.float64)
     return np.where(np.abs(real) < 1e100, real, 0.0)

@@ -17,8 +17,10 @@ from metagrad._checks import PyTree, whole_number
 from metagrad._core.feeds import Feed
 from metagrad._core.state import Info
 from metagrad._core.unroll import Carry, Step
+from metagrad._training.arrays import checksum
 from metagrad._training.blocks import Blocks
 from metagrad._training.directory import Directory, opened
+from metagrad._training.hosts import Hosts
 
 Callback: TypeAlias = Callable[[int, Any, PyTree], PyTree]
 
@@ -42,6 +44,7 @@ def fit(
     """Run `unroll(step, state, feed)` with a progress bar, callbacks, saving and resuming.
 
     It compiles once. It cannot be differentiated or jitted, so it is for the outermost loop.
+    Under `jax.distributed`, every process makes the same call, and the first shows the bar.
 
     Args:
         step: A pure `step(state, batch) -> (state, output)`, such as `learner.step`.
@@ -81,14 +84,20 @@ def fit(
     blocks = Blocks(step, state, feed)
     if not len(feed):
         return blocks.state(blocks.initial), blocks.outputs(blocks.empty_rows())
+    periods = save_every, callback_every or save_every
+    hosts = Hosts(shared=directory is not None or blocks.spans_hosts)
+    if hosts.are_several:
+        stops = np.array([len(feed), *periods, callback is None, check_finite])
+        hosts.require_same(checksum([stops, *blocks.inputs]), "states, data or options")
     with contextlib.ExitStack() as stack:
         store, interrupted = None, threading.Event()
         if directory is not None:
-            store = stack.enter_context(opened(directory, blocks, settings))
-        run = _Run(blocks, store, callback, save_every, callback_every or save_every, check_finite)
+            store = stack.enter_context(opened(directory, blocks, hosts, settings))
+        run = _Run(blocks, hosts, store, callback, *periods, check_finite)
         if store:
             stack.enter_context(_deferred_interrupt(interrupted))
-        show = stack.enter_context(_bar(run.done, len(feed))) if progress else None
+        has_bar = progress and jax.process_index() == 0
+        show = stack.enter_context(_bar(run.done, len(feed))) if has_bar else None
         run.finish(interrupted, show)
     return blocks.state(run.moving), blocks.outputs(run.rows)
 
@@ -99,13 +108,14 @@ class _Run:
     def __init__(
         self,
         blocks: Blocks,
+        hosts: Hosts,
         store: Directory | None,
         callback: Callback | None,
         save_every: int,
         report_every: int,
         check_finite: bool,
     ) -> None:
-        self._blocks, self._store, self._callback = blocks, store, callback
+        self._blocks, self._hosts, self._store, self._callback = blocks, hosts, store, callback
         self._save_every, self._report_every = save_every, report_every
         self._check_finite = check_finite
         self._steps = blocks.steps
@@ -121,18 +131,36 @@ class _Run:
         """Take the remaining steps."""
         if self._store and self._store.reported < self.done and self._due(self._report_every):
             self._report()  # the run was killed between a save and its report
-        while self.done < self._steps and not interrupted.is_set():
+        stopping = self._agree(interrupted)
+        while self.done < self._steps and not stopping:
             rows = self._advance()
             if show:
                 outputs = jax.tree.unflatten(jax.tree.structure(self._blocks.output_types), rows)
                 show(self.done, outputs)
             if self._due(self._save_every):
                 self._save()
-            if self._due(self._report_every) and not interrupted.is_set():
+            if not (stopping := self._agree(interrupted)) and self._due(self._report_every):
                 self._report()
-        if interrupted.is_set():
+                stopping = self._agree(interrupted)
+        if stopping:
             self._save()
             raise KeyboardInterrupt
+
+    def _agree(self, interrupted: threading.Event) -> bool:
+        """Settle the next block's length, which each process times, and whether to stop."""
+        lengths, stops = self._hosts.gather(self._block_steps, interrupted.is_set()).T
+        self._block_steps = int(lengths.min())
+        return bool(stops.any())
+
+    @contextlib.contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
+        """A fault in the user's own code should cost no training."""
+        try:
+            with self._hosts.jointly():
+                yield
+        except BaseException:
+            self._save()
+            raise
 
     def _advance(self) -> list[np.ndarray]:
         periods = [self._save_every] if self._store else []
@@ -140,11 +168,10 @@ class _Run:
         to_next_stop = [period - self.done % period for period in periods]
         count = min([self._block_steps, self._steps - self.done, *to_next_stop])
         began = time.perf_counter()
-        try:
+        with self._saving_on_failure():
             self._blocks.batches.fetch(self.done, count)
-        except BaseException:
-            self._save()  # a fault in the stream should cost no training
-            raise
+        if self._hosts.are_several:
+            self._hosts.require_same(checksum(self._blocks.batches.fetched()), "batches")
         block = self._blocks.run(self.moving, self.done, count)
         affordable = int(count * _BLOCK_SECONDS / max(time.perf_counter() - began, 1e-9))
         limit = min(self._block_steps * _MOST_GROWTH, self._blocks.capacity)
@@ -168,15 +195,12 @@ class _Run:
             return
         start = (self.done - 1) // self._report_every * self._report_every
         outputs = self._blocks.outputs([leaf[start : self.done] for leaf in self.rows])
-        try:
+        with self._saving_on_failure():
             returned = None
             if self._callback:
                 returned = self._callback(self.done, self._blocks.state(self.moving), outputs)
             if self._store:
                 self._store.report(self.done, time.monotonic() - self._began, outputs, returned)
-        except BaseException:
-            self._save()  # a fault in the callback should cost no training
-            raise
 
 
 def _require_signature(callback: Any) -> None:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metagrad._checks import PyTree, named_leaves, require_arrays
+from metagrad._training.arrays import on_host
 
 NAME = "history.jsonl"
 
@@ -35,7 +36,7 @@ def step_of(line: bytes) -> int | None:
 def _real_leaves(tree: PyTree, root: str) -> list[tuple[str, np.ndarray]]:
     others = jax.dtypes.prng_key, jnp.complexfloating
     return [
-        (name, np.asarray(leaf))
+        (name, on_host(leaf))
         for name, leaf in named_leaves(tree, root)
         if not any(jnp.issubdtype(jax.typeof(leaf).dtype, kind) for kind in others)
     ]

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
 Extent: TypeAlias = tuple[int, int]  # a count of leading bytes, and their CRC-32
@@ -78,13 +79,13 @@ def write_arrays(folder: Path, arrays: list[np.ndarray]) -> None:
             checkpointer.save(folder, tree)
 
 
-def read_arrays(folder: Path, like: list[np.ndarray]) -> list[np.ndarray]:
+def read_arrays(folder: Path, like: list[Any]) -> list[np.ndarray]:
     """Load what `write_arrays` saved of arrays shaped `like` these."""
-    if not any(array.size for array in like):
-        return like
-    with _checkpointer() as checkpointer:
-        tree = checkpointer.restore(folder)
-    return [tree[str(index)] if array.size else array for index, array in enumerate(like)]
+    tree = {}
+    if any(array.size for array in like):
+        with _checkpointer() as checkpointer:
+            tree = checkpointer.restore(folder)
+    return [tree[str(i)] if x.size else np.empty(x.shape, x.dtype) for i, x in enumerate(like)]
 
 
 @contextlib.contextmanager
@@ -94,7 +95,10 @@ def _checkpointer() -> Iterator[Any]:
         warnings.filterwarnings("ignore", category=DeprecationWarning, module=r"orbax\.")
         import orbax.checkpoint as ocp
 
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        me = jax.process_index()
+        alone = ocp.options.MultiprocessingOptions(primary_host=me, active_processes={me})
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
 
 

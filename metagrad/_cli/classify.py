@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import metagrad as mg
-from metagrad import data, fewshot
+from metagrad import data, fewshot, plot
 from metagrad._checks import PyTree
 from metagrad._cli import networks, recipes, results
 from metagrad._cli.recipes import Recipe
@@ -99,7 +99,10 @@ def _classify(
 
     _, examples = mg.fit(example, trained, mg.each(feed.xs[:1], feed.load), progress=False)
     figure, panel = results.figure_with_curve(losses, "query cross-entropy after adapting")
-    _draw_episode(panel, *jax.tree.map(lambda leaf: np.asarray(leaf)[0], examples))
+    task, predicted = jax.tree.map(lambda leaf: np.asarray(leaf)[0], examples)
+    above, below = (np.unique(y, return_index=True)[1][:5] for _, y in (task.support, task.query))
+    first_of_each = data.Task([a[above] for a in task.support], [a[below] for a in task.query])
+    plot.episode(first_of_each, panel.subplots(), predicted=predicted[below])
     panel.suptitle(f"The first {split} episode")
     figure.savefig(run.out / f"{settings['command']}.png")
     return f"{problem.ways}-way {problem.shots}-shot on {split} classes: {score}."
@@ -109,14 +112,3 @@ def _init(network: str, image: tuple[int, ...], outputs: int, key: jax.Array) ->
     if network == "conv":
         return networks.init_layers(key, [image[-1], 64, 64, 64, 64, outputs], window=(3, 3))
     return networks.init_layers(key, [int(np.prod(image)), 256, 128, 64, 64, outputs], draw=_SMALL)
-
-
-def _draw_episode(panel: Any, task: data.Task, predicted: np.ndarray) -> None:
-    """The first support and query image of up to five classes."""
-    for label, (above, below) in enumerate(panel.subplots(2, min(5, task.query[1].max() + 1)).T):
-        guess = predicted[task.query[1] == label][0]
-        above.set_title(f"support, class {label}", fontsize=10)
-        below.set_title(f"query, called {guess}", fontsize=10, color="k" if guess == label else "r")
-        for axes, (x, y) in ((above, task.support), (below, task.query)):
-            axes.imshow(x[y == label][0], cmap="gray_r")
-            axes.set(xticks=[], yticks=[])

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from metagrad import plot
 from metagrad._cli.recipes import Recipe
 from metagrad._cli.training import Run
 
@@ -29,10 +30,7 @@ def figure_with_curve(losses: jax.Array, label: str) -> tuple[Any, Any]:
 
     figure = Figure(figsize=(12, 4.5), layout="constrained")
     left, right = figure.subfigures(1, 2, squeeze=False, width_ratios=(2, 3))[0]
-    groups = np.array_split(np.arange(len(losses)), min(len(losses), 100))
-    values = np.asarray(losses)
-    axes = left.subplots()
-    axes.plot([group[-1] + 1 for group in groups], [values[group].mean() for group in groups], ".-")
+    axes = plot.learning_curve(losses, left.subplots())
     axes.set(xlabel="meta-training step", ylabel=label)
     axes.set_ylim(bottom=0)
     axes.locator_params("x", nbins=5)

@@ -1,12 +1,11 @@
 """Few-shot regression of sine waves: learn a start from which a few steps fit any of them."""
 
-from typing import Any
+import operator
 
 import jax
-import numpy as np
 import optax
 
-from metagrad import data, fewshot
+from metagrad import data, fewshot, plot
 from metagrad._checks import PyTree
 from metagrad._cli import networks, recipes, results
 from metagrad._cli.recipes import Recipe
@@ -42,22 +41,14 @@ def regress(recipe: Recipe, run: Run, *, shots: int) -> str:
 
     tasks = jax.jit(experiment.sample_unseen, static_argnums=1)(jax.random.key(run.seed), 4)
     figure, panel = results.figure_with_curve(losses, "query error after adapting")
-    _draw_tasks(panel, jax.device_get(tasks), *map(np.asarray, jax.jit(jax.vmap(curves))(tasks)))
+    shown = jax.device_get((tasks, *jax.jit(jax.vmap(curves))(tasks)))
+    for index, axes in enumerate(panel.subplots(2, 2, sharex=True, sharey=True).flat):
+        task, unadapted, adapted = jax.tree.map(operator.itemgetter(index), shown)
+        plot.adaptation(task, {"before": unadapted, "after": adapted}, axes)
+        axes.get_legend().set_visible(index == 0)
+    panel.suptitle("Adapting to held-out tasks")
     figure.savefig(run.out / "sinusoid.png")
     return (
         "Squared error on held-out tasks: {mse_before:.3f} ± {mse_before_ci95:.3f} before "
         "adapting, {mse_after:.3f} ± {mse_after_ci95:.3f} after."
     ).format(**metrics)
-
-
-def _draw_tasks(panel: Any, tasks: data.Task, before: np.ndarray, after: np.ndarray) -> None:
-    grid = panel.subplots(2, 2, sharex=True, sharey=True)
-    for index, axes in enumerate(grid.flat):
-        x, y = (values[index, :, 0] for values in tasks.query)
-        order = x.argsort()
-        axes.plot(x[order], y[order], color="0.75", linewidth=4, label="truth")
-        axes.plot(x[order], before[index, order], "C0--", label="before")
-        axes.plot(x[order], after[index, order], "C1", label="after")
-        axes.plot(*(values[index] for values in tasks.support), "k.", label="support")
-    panel.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    panel.suptitle("Adapting to held-out tasks")

@@ -1,4 +1,4 @@
-"""Figures. Each function draws on the axes that it is given, or on new ones, and returns them."""
+"""Figures of what `diagnostics` found."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from metagrad.diagnostics import GradientCheck, Smoothness, Trajectory
+from metagrad.plot._axes import given_or_new
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-__all__ = ["gradient_check", "smoothness", "trajectory"]
 
 _COLOURS = {"right": "tab:green", "inconclusive": "tab:orange", "wrong": "tab:red"}
 
@@ -105,8 +104,4 @@ def _axes(ax: Axes | None, report: object, kind: type, maker: str) -> Axes:
             f"`report` is a {type(report).__name__}, but it must be a {kind.__name__}. "
             f"Pass what `diagnostics.{maker}` returns."
         )
-    if ax is not None:
-        return ax
-    from matplotlib import pyplot
-
-    return pyplot.subplots(layout="constrained")[1]
+    return given_or_new(ax)

@@ -1,0 +1,14 @@
+"""Figures. Each function draws on the axes that it is given, or on new ones, and returns them."""
+
+from metagrad.plot._learning import adaptation, episode, images, learning_curve
+from metagrad.plot._reports import gradient_check, smoothness, trajectory
+
+__all__ = [
+    "adaptation",
+    "episode",
+    "gradient_check",
+    "images",
+    "learning_curve",
+    "smoothness",
+    "trajectory",
+]

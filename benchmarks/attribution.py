@@ -23,9 +23,8 @@ import optax
 
 import metagrad as mg
 from benchmarks import gpt2
-from benchmarks.timing import seconds
 
-HELD_OUT_PASSAGES = 8
+HELD_OUT_PASSAGES = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +54,11 @@ class Problem:
 
 
 def smooth_adam(peak: float, steps: int, eps_root: float) -> optax.GradientTransformation:
-    """Without `eps_root`, entries whose gradients are near zero would make the whole derivative."""
-    schedule = optax.warmup_cosine_decay_schedule(0.1 * peak, peak, steps // 8, steps)
+    """Without `eps_root`, entries whose gradients are near zero would make the whole derivative.
+
+    The warm-up matters too: Adam's first steps hardly depend on the gradient's size.
+    """
+    schedule = optax.warmup_cosine_decay_schedule(0.0, peak, steps // 4, steps)
     return optax.adam(schedule, b2=0.99, eps_root=eps_root)
 
 
@@ -145,29 +147,25 @@ def report(problem: Problem, args: argparse.Namespace) -> float:
     print(f"{size:,} parameters, {count:,} examples, {args.steps:,} steps in {training:.1f} s.")
     print(f"The held-out loss falls from {jax.jit(problem.measure)(inputs[0]):.3f} to {after:.3f}.")
 
-    def plan(problem: Problem) -> mg.Plan:
-        return mg.plan(jax.grad(lambda *x: problem.measure(problem.train(*x)), 2), *inputs)
+    state = jax.eval_shape(lambda params: (params, problem.optimizer.init(params)), inputs[0])
+    stored = args.steps * sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+    print(f"Storing every step's state would take {stored / 1e9:.1f} GB.", flush=True)
 
-    every_state = plan(dataclasses.replace(problem, checkpoints=args.steps)).working_bytes
-    print(
-        f"{plan(problem)}\nStoring every state would take {every_state / 1e9:.1f} GB.", flush=True
-    )
-
-    train = functools.partial(problem.train, *inputs[:2])
-    influence = functools.cache(lambda: mg.attribution.influence(train, problem.measure, count))
-    cost = seconds(lambda: influence().block_until_ready())
+    train, began = functools.partial(problem.train, *inputs[:2]), time.perf_counter()
+    influence = np.asarray(mg.attribution.influence(train, problem.measure, count))
+    cost = time.perf_counter() - began
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     print(f"The influences took {cost:.1f} s with compiling, or {cost / training:.1f} trainings.")
     print(f"The process peaked at {peak / 1e9:.1f} GB.")
-    ranked = np.argsort(influence()).tolist()
+    ranked = np.argsort(influence).tolist()
     for title, indices in [("helpful", ranked[:5]), ("harmful", ranked[:-6:-1])]:
         print(f"Most {title}:")
         for index in indices:
-            print(f"  {influence()[index]:+.1e}  {problem.show(index)}", flush=True)
+            print(f"  {influence[index]:+.1e}  {problem.show(index)}", flush=True)
     key = jax.random.key(args.seed)
     checked = mg.attribution.check(
-        train, problem.measure, influence(), key, retrainings=args.retrainings
+        train, problem.measure, influence, key, retrainings=args.retrainings
     )
     print(checked)
     return checked.rank_correlation
@@ -176,7 +174,7 @@ def report(problem: Problem, args: argparse.Namespace) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(required=True)
-    settings = {language: (64, 4, 5e-5, 1e-6), mnist: (2000, 64, 3e-3, 1e-6)}
+    settings = {language: (64, 8, 5e-5, 1e-5), mnist: (2000, 64, 3e-3, 1e-6)}
     for problem, (steps, batch, rate, eps_root) in settings.items():
         command = commands.add_parser(problem.__name__)
         command.set_defaults(problem=problem)
@@ -190,7 +188,7 @@ def main() -> None:
         if problem is language:
             command.add_argument("--text", type=Path, help="by default, Python's reference")
             command.add_argument("--model", default="distilbert/distilgpt2", help="or a folder")
-            command.add_argument("--tokens", type=int, default=32, help="per passage")
+            command.add_argument("--tokens", type=int, default=16, help="per passage")
             command.add_argument("--checkpoints", type=int, default=6)
     args = parser.parse_args()
     args.steps = min(args.steps, 32) if args.quick else args.steps

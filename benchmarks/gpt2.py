@@ -31,13 +31,15 @@ def load(name: str) -> tuple[Params, int, Any]:
         for key, value in load_file(path("model.safetensors")).items()
         if not key.endswith((".attn.bias", ".attn.masked_bias"))  # masks, not parameters
     }
-    return params, config["n_head"], Tokenizer.from_file(str(path("tokenizer.json")))
+    tokenizer = Tokenizer.from_file(str(path("tokenizer.json")))
+    # From tokenizers 1.0, only a compiled one encodes.
+    return params, config["n_head"], getattr(tokenizer, "compile", lambda: tokenizer)()
 
 
 def write_tiny(folder: str) -> str:
     """Save an untrained model of one narrow layer, whose tokens are bytes, into `folder`."""
     from safetensors.numpy import save_file
-    from tokenizers import ByteLevelBPETokenizer
+    from tokenizers import Tokenizer, decoders, models
 
     rng, width = np.random.default_rng(0), 16
     shapes = {"wte.weight": (256, width), "wpe.weight": (1024, width)}
@@ -55,8 +57,9 @@ def write_tiny(folder: str) -> str:
         arrays |= {f"{norm}.weight": np.ones(width), f"{norm}.bias": np.zeros(width)}
     save_file(arrays, Path(folder, "model.safetensors"))
     Path(folder, "config.json").write_text(json.dumps({"model_type": "gpt2", "n_head": 2}))
-    tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator([""], vocab_size=256, show_progress=False)
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    tokenizer.decoder = decoders.ByteFallback()
     tokenizer.save(str(Path(folder, "tokenizer.json")))
     return folder
 

@@ -57,3 +57,50 @@ def test_smoothness_makes_its_own_axes():
 def test_the_wrong_report_is_named():
     with pytest.raises(TypeError, match=r"diagnostics\.trajectory"):
         plot.trajectory([1.0, 2.0])
+
+
+def test_a_learning_curve_takes_the_history_of_fit_and_keeps_given_labels():
+    ax = Figure().subplots()
+    ax.set_ylabel("error")
+    assert plot.learning_curve(mg.Info(jnp.arange(6.0), None), ax, label="run", points=3) is ax
+    assert ax.lines[0].get_xydata().tolist() == [[1.5, 0.5], [3.5, 2.5], [5.5, 4.5]]
+    assert (ax.get_xlabel(), ax.get_ylabel(), legend(ax)) == ("step", "error", ["run"])
+
+
+def test_adaptation_draws_each_curve_from_left_to_right():
+    x = np.array([[2.0], [0.0], [1.0]])
+    task = mg.data.Task(support=(x[:1], x[:1]), query=(x, 3 * x))
+    truth, guess, support = drawn(lambda t, ax: plot.adaptation(t, {"g": -x}, ax), task).lines
+    assert truth.get_xydata().tolist() == [[0, 0], [1, 3], [2, 6]]
+    assert guess.get_xydata().tolist() == [[0, 0], [1, -1], [2, -2]]
+    assert support.get_xydata().tolist() == [[2, 2]]
+
+
+def test_an_episode_has_a_column_per_class_and_marks_its_mistakes():
+    labels = np.array([0, 0, 1, 1])
+    pair = np.ones((4, 2, 2, 3)) * labels[:, None, None, None], labels
+    ax = drawn(plot.episode, mg.data.Task(support=pair, query=pair), predicted=[0, 1, 1, 1])
+    assert [image.get_array().max() for image in ax.images] == [0, 1] * 4
+    assert [image.get_extent()[0] > 0 for image in ax.images] == [False, True] * 4
+    mistakes = [i for i, text in enumerate(ax.texts) if text.get_color() == "tab:red"]
+    assert mistakes == [6]  # the second query of class 0
+    assert ax.texts[6].get_text() == "called 1"
+
+
+BATCH = mg.data.Task(*[(np.zeros((2, 5, 1)), np.zeros((2, 5)))] * 2)
+
+
+@pytest.mark.parametrize(
+    ("draw", "message"),
+    [
+        (lambda: plot.learning_curve(np.ones((3, 2))), "one number per step"),
+        (lambda: plot.adaptation(BATCH, {}), "pass one task"),
+        (lambda: plot.episode(BATCH), "pass one task"),
+        (lambda: plot.episode(()), r"data\.Task"),
+        (lambda: plot.images(np.ones((2, 784))), r"\[count, height, width\]"),
+        (lambda: plot.images(np.ones((2, 4, 4)), captions="a"), "Pass 2"),
+    ],
+)
+def test_what_cannot_be_drawn_is_named(draw, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        draw()

@@ -1,4 +1,4 @@
-"""Run the few-shot experiments, and write docs/results.md. All of them take two hours.
+"""Run the experiments, and write docs/results.md. All of them take over two hours.
 
 Each finished experiment is kept in results.json, so `--only` can redo a part.
 """
@@ -16,7 +16,7 @@ import jax
 import optax
 
 import metagrad as mg
-from benchmarks import results_page
+from benchmarks import distillation, results_page
 from metagrad import data, fewshot
 from metagrad._cli import classify, networks, recipes, sinusoid
 from metagrad._cli.recipes import Recipe
@@ -135,6 +135,9 @@ class Lab:
         trained = averaged if ours else last
         return cost | {"scores": [self.score(experiment, trained, n, 4000) for n in (1, 5, 10)]}
 
+    def distillation(self) -> Row:
+        return distillation.distil(round(self.scale * 10_000)) | {"cores": core_count()}
+
 
 @functools.cache
 def _omniglot(validate: bool) -> data.Splits:
@@ -149,6 +152,7 @@ def experiments(lab: Lab) -> dict[str, Callable[[], Row]]:
         "fc-5-shot": lambda: lab.paper("fc", 5, 300, 16),
         "conv-1-shot": lambda: lab.paper("conv", 1, HOUR, 8),
         **{method: functools.partial(lab.tuned, method) for method in recipes.CLASSIFICATION},
+        "distillation": lab.distillation,
     }
 
 

@@ -29,10 +29,10 @@ METHODS = {
 PAGE = """\
 # Results
 
-`python -m benchmarks.results` runs these experiments and writes this page. Published figures are
-from Finn, Abbeel and Levine (2017). Each of ours is one training run with seed 0, and `±` is the
-95% interval over 4,000 test episodes, so it leaves out the spread between seeds. Times include
-compiling. Measured with {machines}.
+`python -m benchmarks.results` runs these experiments and writes this page. Published few-shot
+figures are from Finn, Abbeel and Levine (2017). Each of ours is one training run with seed 0, and
+`±` is the 95% interval over 4,000 test episodes or 10,000 test digits, so it leaves out the spread
+between seeds. Times include compiling. Measured with {machines}.
 
 ## MAML on Omniglot
 
@@ -76,6 +76,20 @@ in it bounds a step, so adapting can diverge on a few tasks, and those then make
 
 Ours is `MAMLPlusPlus` with 5 shots, 4 steps whose query losses count equally, and rates that start
 at 0.01. Adam runs at 0.003. Both gradients are clipped to norm 10, and the parameters are averaged.
+
+## Dataset distillation
+
+Ten synthetic images, one for each digit, train a LeNet from one fixed start. The score is its
+accuracy on MNIST's test digits. The published figure is from Wang et al. (2018, arXiv 1811.10959).
+
+| | test, % | outer steps | minutes |
+|---|--:|--:|--:|
+| published | 94 | | |
+{distillation}
+
+Ours takes three SGD steps on the ten images, each with a learned rate. The images start as the
+class averages, and Adam moves them on batches of 128 real digits. `benchmarks/distillation.py` has
+the recipe, and the fifth notebook a short run of it.
 """
 
 
@@ -136,6 +150,12 @@ def _sinusoid(name: str, row: Row | None) -> str:
     return _line(name, *errors, f"{row['steps']:,}", _minutes(row))
 
 
+def _distillation(row: Row | None) -> str:
+    if row is None:
+        return _line("ours", "not run", "", "")
+    return _line("ours", _accuracy(row), f"{row['steps']:,}", _minutes(row))
+
+
 def render(rows: dict[str, Row]) -> str:
     machines = {
         f"JAX {row['jax']} on {row['cores']} core{'s' * (row['cores'] > 1)} ({row['processor']})"
@@ -150,4 +170,5 @@ def render(rows: dict[str, Row]) -> str:
         methods="\n".join(_method(name, rows.get(key)) for key, name in METHODS.items()),
         trials="\n".join(_line(name, *map(_trial, trials)) for name, trials in tried.items()),
         sinusoids="\n".join(_sinusoid(name, rows.get(key)) for key, name in recipes.items()),
+        distillation=_distillation(rows.get("distillation")),
     )

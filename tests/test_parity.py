@@ -363,7 +363,7 @@ def test_four_micro_batches_give_the_full_batchs_meta_gradient():
 
 def test_the_metagrad_code_in_the_guides_tables_runs(float32):
     page = (Path(__file__).parents[1] / "docs" / "from-higher.md").read_text()
-    setup = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    setup = re.search(r"```python\n(import jax.*?)```", page, re.DOTALL)[1]
     cells = re.findall(r"^\|.*\| (`.*`) \|$", page, re.MULTILINE)
     settings = "lr b1 b2 eps wd momentum rho alpha lambd initial gamma limit down up low high"
 

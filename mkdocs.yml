@@ -1,0 +1,48 @@
+site_name: metagrad
+strict: true
+validation:
+  omitted_files: warn
+  unrecognized_links: warn
+  anchors: warn
+theme:
+  name: material
+  font: false
+markdown_extensions:
+  - pycon
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_", "^__call__$"]
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+            docstring_section_style: list
+nav:
+  - index.md
+  - concepts.md
+  - from-higher.md
+  - models.md
+  - data.md
+  - optimizers.md
+  - training.md
+  - fewshot.md
+  - attribution.md
+  - choosing.md
+  - memory.md
+  - scaling.md
+  - troubleshooting.md
+  - diagnostics.md
+  - hooks.md
+  - performance.md
+  - results.md
+  - api.md
+  - contributing.md

@@ -12,7 +12,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
-from metagrad._autodiff.interpreter import interpret
+from metagrad._autodiff.interpreter import bind, interpret
 from metagrad._autodiff.program import Program
 from metagrad._checks import PyTree
 
@@ -49,9 +49,8 @@ def _apply(equation: JaxprEqn, inputs: list[Lanes]) -> list[Lanes]:
         )(inputs)
     if width > 1 and primitive is primitives.scan_p:
         return _scan(equation, inputs, width)
-    settings = primitive.get_bind_params(params)
-    results = [primitive.bind(*_lane(inputs, index), **settings) for index in range(width)]
-    return list(zip(*results, strict=True)) if primitive.multiple_results else [tuple(results)]
+    results = [bind(equation, _lane(inputs, index)) for index in range(width)]
+    return list(zip(*results, strict=True))
 
 
 def _is_a_barrier(checkpoint: dict[str, Any]) -> bool:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
-from metagrad._autodiff.interpreter import retyped
+from metagrad._autodiff.interpreter import bind, interpret, retyped
 from metagrad._autodiff.program import Program
 from metagrad._checks import PyTree
 
@@ -33,34 +33,28 @@ def in_float64(program: Program, *args: PyTree) -> PyTree:
     return jax.tree.unflatten(jax.tree.structure(program.outputs), results)
 
 
-def _run(code: Any, args: Sequence[Any]) -> list[Any]:
-    jaxpr, consts = getattr(code, "jaxpr", code), getattr(code, "consts", [])
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+def _run(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
+    results = interpret(_apply, lambda constant: constant, jaxpr, args)
+    return list(map(_widened, getattr(jaxpr, "jaxpr", jaxpr).outvars, results))
 
-    def read(atom: Any) -> Any:
-        aval: Any = atom.aval
-        value = np.asarray(atom.val, aval.dtype) if isinstance(atom, Literal) else values[atom]
-        is_float = jnp.issubdtype(aval.dtype, jnp.floating)
-        return lax.convert_element_type(value, np.float64) if is_float else value
 
-    for equation in jaxpr.eqns:
-        results = _apply(equation, [read(atom) for atom in equation.invars])
-        values.update(zip(equation.outvars, results, strict=True))
-    return [read(atom) for atom in jaxpr.outvars]
+def _widened(atom: Any, value: Any) -> Any:
+    value = np.asarray(value, atom.aval.dtype) if isinstance(atom, Literal) else value
+    is_float = jnp.issubdtype(atom.aval.dtype, jnp.floating)
+    return lax.convert_element_type(value, np.float64) if is_float else value
 
 
 def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-    primitive, params = equation.primitive, equation.params
-    if primitive.name in _CALLS:
+    name, params = equation.primitive.name, equation.params
+    operands = list(map(_widened, equation.invars, operands))
+    if name in _CALLS:
         return _run(params.get("jaxpr") or params["call_jaxpr"], operands)
-    if primitive.name not in _AS_TRACED:
-        params = {name: retyped(value, _wider, _run) for name, value in params.items()}
+    if name not in _AS_TRACED:
+        params = {key: retyped(value, _wider, _run) for key, value in params.items()}
     elif any(jnp.issubdtype(x.dtype, jnp.floating) for x in operands):
         # Rounding its input would hide a small change from it, and from it alone.
-        raise TypeError(f"`{primitive.name}` cannot take its floats in float64.")
-    with equation.ctx.manager:
-        results = primitive.bind(*operands, **params)
-    return results if primitive.multiple_results else [results]
+        raise TypeError(f"`{name}` cannot take its floats in float64.")
+    return bind(equation, operands, **params)
 
 
 def _wider(value: Any) -> Any:

@@ -11,6 +11,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from metagrad._autodiff.linear_map import is_live
 from metagrad._autodiff.program import Program, trace
 from metagrad._checks import PyTree
 
@@ -35,11 +36,7 @@ def _point(*args: Any, layout: Any) -> list[Any]:
 def _root_jvp(args: Sequence[Any], tangents: Sequence[Any], *, layout: Any) -> tuple[Any, Any]:
     condition, solve, _ = jax.tree.unflatten(layout, args)
     point = _root_p.bind(*args, layout=layout)  # so that higher orders see it move
-    live = {
-        i: tangent
-        for i, tangent in enumerate(tangents[: len(condition.closure)])
-        if not isinstance(tangent, ad.Zero) and tangent.dtype != jax.float0
-    }
+    live = {i: t for i, t in enumerate(tangents[: len(condition.closure)]) if is_live(t)}
     if not live:
         return point, [ad.Zero(jax.typeof(leaf).to_tangent_aval()) for leaf in point]
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from metagrad._autodiff.vectors import is_inexact
 from metagrad._checks import PyTree, describe, named_leaves, path_name
 
 Trainable: TypeAlias = PyTree | Callable[[str], bool] | None
@@ -31,7 +31,7 @@ def merge(active: PyTree, frozen: PyTree) -> PyTree:
 def require_differentiable(active: PyTree) -> None:
     """Reject a trainable leaf that has no gradient."""
     for name, leaf in named_leaves(active, "params"):
-        if not jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact):
+        if not is_inexact(leaf):
             raise TypeError(
                 f"{name} is {describe(leaf)}, which has no gradient: an integer, bool or key leaf "
                 "cannot be trained. Freeze it with `Learner(..., trainable=...)`, or make it a "

@@ -68,19 +68,19 @@ def unroll(
     >>> float(power(2.0)), float(jax.grad(power)(2.0))
     (8.0, 12.0)
     """
-    loop, leaves = _prepare(step, state, feed, checkpoints, truncate, until)
+    loop, leaves = prepare(step, state, feed, checkpoints, truncate, until)
     moving = [leaf for leaf, fixed in zip(leaves, loop.fixed, strict=True) if fixed is None]
-    run = _run if _is_staging() else _compiled_run(jax.tree.structure(loop))
+    run = _run if is_staging() else _compiled_run(jax.tree.structure(loop))
     states = f"states of {spell_bytes(sum(leaf.nbytes for leaf in moving))}"
     with noted(f"unroll of {loop.tracked} steps: {loop.schedule.describe(loop.tracked, states)}"):
         moving, outputs = run(loop, moving, feed.xs)
     fixed = lax.stop_gradient(loop.fixed) if loop.skipped else loop.fixed
-    return jax.tree.unflatten(jax.tree.structure(state), _fill(fixed, moving)), outputs
+    return jax.tree.unflatten(jax.tree.structure(state), fill(fixed, moving)), outputs
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Loop:
+class Loop:
     """A traced loop. Its leaves are all the values that every step shares."""
 
     step: Program
@@ -96,23 +96,23 @@ class _Loop:
         batch = self.load(x)
         if self.until is None:
             return self._advance(moving, batch)
-        stopped = self.until(_fill(self.fixed, moving))
+        stopped = self.until(fill(self.fixed, moving))
         return skip_unless(jnp.logical_not(stopped), self._advance, moving, batch)
 
     def _advance(self, moving: list[jax.Array], batch: PyTree) -> tuple[list[jax.Array], PyTree]:
-        state, output = self.step(_fill(self.fixed, moving), batch)
+        state, output = self.step(fill(self.fixed, moving), batch)
         pairs = zip(jax.tree.leaves(state), self.fixed, strict=True)
         return [jnp.asarray(leaf) for leaf, fixed in pairs if fixed is None], output
 
 
-def _fill(fixed: list[jax.Array | None], moving: list[jax.Array]) -> list[jax.Array]:
+def fill(fixed: list[jax.Array | None], moving: list[jax.Array]) -> list[jax.Array]:
     remaining = iter(moving)
     return [next(remaining) if leaf is None else leaf for leaf in fixed]
 
 
-def _run(loop: _Loop, moving: list[jax.Array], xs: PyTree) -> tuple[list[jax.Array], PyTree]:
+def _run(loop: Loop, moving: list[jax.Array], xs: PyTree) -> tuple[list[jax.Array], PyTree]:
     def scan(
-        loop: _Loop, moving: list[jax.Array], xs: PyTree, steps: int, schedule: Schedule
+        loop: Loop, moving: list[jax.Array], xs: PyTree, steps: int, schedule: Schedule
     ) -> Any:
         # JAX hashes the functions that it traces, and a bound method would hash the arrays.
         return checkpointed_scan(lambda *args: loop.body(*args), moving, xs, steps, schedule)
@@ -127,7 +127,7 @@ def _run(loop: _Loop, moving: list[jax.Array], xs: PyTree) -> tuple[list[jax.Arr
     return moving, jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)
 
 
-def _is_staging() -> bool:
+def is_staging() -> bool:
     """Whether an enclosing jit or scan will compile this call."""
     return isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
 
@@ -138,14 +138,14 @@ def _compiled_run(structure: Hashable) -> Callable[..., Any]:
     return jax.jit(functools.partial(_run))
 
 
-def _prepare(
+def prepare(
     step: Step[Carry],
     state: Carry,
     feed: Feed,
     checkpoints: Checkpoints,
     truncate: int | None,
     until: Callable[[Carry], Any] | None,
-) -> tuple[_Loop, list[jax.Array]]:
+) -> tuple[Loop, list[jax.Array]]:
     """Trace and check everything, and return the loop with the leaves of its first state."""
     require_feed(feed)
     require_arrays(state, "state")
@@ -161,7 +161,7 @@ def _prepare(
     is_plain = until is None and not (
         program.uses("cond") or program.code.jaxpr.effects or has_hooks(program)
     )
-    loop = _Loop(
+    loop = Loop(
         step=program,
         load=load,
         until=None if until is None else _trace_until(until, state),

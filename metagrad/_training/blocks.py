@@ -18,7 +18,7 @@ from jax import lax
 from metagrad._autodiff.program import row_at, zeros_of
 from metagrad._checks import PyTree, named_leaves
 from metagrad._core.feeds import Feed, Stream
-from metagrad._core.unroll import Step, _fill, _is_staging, _Loop, _prepare
+from metagrad._core.unroll import Loop, Step, fill, is_staging, prepare
 from metagrad._training.arrays import on_host, plain, spans_hosts, typed
 from metagrad._training.batches import Stored, Streamed
 
@@ -41,9 +41,9 @@ class Blocks:
 
     def __init__(self, step: Step[Any], state: PyTree, feed: Feed) -> None:
         self.batches = Streamed(feed) if isinstance(feed, Stream) else Stored(feed)
-        self._loop, leaves = _prepare(step, state, self.batches.template, "off", None, None)
+        self._loop, leaves = prepare(step, state, self.batches.template, "off", None, None)
         self.inputs = jax.tree.leaves((self._loop, leaves, self.batches.template))
-        if _is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in self.inputs):
+        if is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in self.inputs):
             raise TypeError(
                 "`fit` is driven from the host, so it cannot run under jit, grad, vmap or another "
                 "transformation. Use `unroll` there: it takes the same step, state and feed."
@@ -86,7 +86,7 @@ class Blocks:
     def state(self, moving: list[jax.Array]) -> PyTree:
         """The whole state."""
         return jax.tree.unflatten(
-            jax.tree.structure(self.state_types), _fill(self._loop.fixed, moving)
+            jax.tree.structure(self.state_types), fill(self._loop.fixed, moving)
         )
 
     def empty_rows(self) -> list[np.ndarray]:
@@ -134,7 +134,7 @@ def _compiled_block(structure: Hashable, capacity: int) -> Callable[..., Any]:
 
 
 def _block(
-    capacity: int, loop: _Loop, moving: list[jax.Array], xs: PyTree, start: int, count: int
+    capacity: int, loop: Loop, moving: list[jax.Array], xs: PyTree, start: int, count: int
 ) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
     def body(index: jax.Array, carry: Any) -> Any:
         moving, buffers = carry

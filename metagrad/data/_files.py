@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+REMEDY = "Replace it with a whole copy, or delete it so that it is downloaded."
+
 
 def data_folder(folder: str | os.PathLike[str] | None) -> Path:
     """`folder`, or else `$METAGRAD_DATA`, or else the user's cache."""

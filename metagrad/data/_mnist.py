@@ -11,7 +11,7 @@ import numpy as np
 from metagrad._checks import whole_number
 from metagrad.data._archives import members, read
 from metagrad.data._classes import Splits
-from metagrad.data._files import data_folder, locate
+from metagrad.data._files import REMEDY, data_folder, locate
 
 _URL = "https://ossci-datasets.s3.amazonaws.com/mnist"
 _MD5 = {
@@ -22,7 +22,6 @@ _MD5 = {
 }
 _COUNTS = {"train": 60_000, "t10k": 10_000}
 _MOST_FILE_BYTES = 64 * 2**20
-_REMEDY = "Replace it with a whole copy, or delete it so that it is downloaded."
 
 
 def mnist(folder: str | os.PathLike[str] | None = None, *, validation: int = 0) -> Splits:
@@ -77,5 +76,5 @@ def _read(source: Path, shape: tuple[int, ...], largest: int) -> np.ndarray:
         if values.max() > largest:
             raise ValueError(f"it holds a value above {largest}")
     except Exception as error:  # zipfile, gzip and zlib each have errors of their own
-        raise ValueError(f"{source} is not MNIST's file: {error}. {_REMEDY}") from error
+        raise ValueError(f"{source} is not MNIST's file: {error}. {REMEDY}") from error
     return values

@@ -11,7 +11,7 @@ import numpy as np
 from metagrad._checks import whole_number
 from metagrad.data._archives import Opener, members
 from metagrad.data._classes import Splits
-from metagrad.data._files import data_folder, locate
+from metagrad.data._files import REMEDY, data_folder, locate
 
 _URL = "https://github.com/brendenlake/omniglot/raw/master/python"
 _CHARACTERS = {"images_background": 964, "images_evaluation": 659}
@@ -23,7 +23,6 @@ _NON_TEST_CHARACTERS = 1200
 _DRAWINGS = 20
 _SIDE = 105
 _MOST_FILE_BYTES = 2**20  # a drawing takes under 1 kB
-_REMEDY = "Replace it with a whole copy, or delete it so that it is downloaded."
 
 
 def omniglot(
@@ -65,7 +64,7 @@ def omniglot(
 
 def _read(name: str, source: Path, scaling: np.ndarray) -> list[np.ndarray]:
     """The scaled drawings of each character, in an order that does not depend on the packing."""
-    with members(source, _REMEDY) as found:
+    with members(source, REMEDY) as found:
         files = {file: opener for file, opener in found.items() if file.suffix.lower() == ".png"}
         characters = collections.defaultdict(list)
         for file in sorted(files, key=lambda file: file.parts):
@@ -73,14 +72,14 @@ def _read(name: str, source: Path, scaling: np.ndarray) -> list[np.ndarray]:
         if len(characters) != _CHARACTERS[name]:
             raise ValueError(
                 f"{source} holds {len(characters)} characters, but Omniglot's {name} has "
-                f"{_CHARACTERS[name]}. {_REMEDY}"
+                f"{_CHARACTERS[name]}. {REMEDY}"
             )
         scaled = []
         for character, drawings in characters.items():
             if len(drawings) != _DRAWINGS:
                 raise ValueError(
                     f"In {source}, {character} has {len(drawings)} drawings, but every character "
-                    f"has {_DRAWINGS}. {_REMEDY}"
+                    f"has {_DRAWINGS}. {REMEDY}"
                 )
             ink = np.stack([_ink(source, file, files[file]) for file in drawings])
             scaled.append((scaling @ ink.astype(np.float32) @ scaling.T).clip(0, 1))
@@ -102,7 +101,7 @@ def _ink(source: Path, file: PurePosixPath, opener: Opener) -> np.ndarray:
             raise ValueError("it does not show dark strokes on white")
     except Exception as error:  # zipfile, zlib and Pillow each have errors of their own
         raise ValueError(
-            f"{source} is damaged: {file} is not an Omniglot drawing ({error}). {_REMEDY}"
+            f"{source} is damaged: {file} is not an Omniglot drawing ({error}). {REMEDY}"
         ) from error
     return ink
 

@@ -65,7 +65,7 @@ class Method(abc.ABC):
     def predict(self, adapted: State, x: PyTree) -> PyTree:
         """The model's outputs, in evaluation mode, from the state that `adapt` returned."""
         ctx = Context(adapted.step, adapted.key, adapted.model_state, training=False)
-        return self.apply(adapted.params, x, ctx)[0]
+        return self.apply(adapted.params, ctx, x)[0]
 
     def loss(self, meta: PyTree, tasks: Task, ctx: Context, *, mesh: Mesh | None = None) -> Loss:
         """The outer Learner's loss on a batch of tasks. Its `aux` is the accuracy, if any.
@@ -95,10 +95,10 @@ class Method(abc.ABC):
     def support_loss(self, params: PyTree, support: PyTree, ctx: Context) -> Loss:
         """The loss for an inner Learner."""
         x, y = _pair(support)
-        outputs, model_state = self.apply(params, x, ctx)
+        outputs, model_state = self.apply(params, ctx, x)
         return Loss(jnp.mean(self.criterion(outputs, y)), model_state=model_state)
 
-    def apply(self, params: PyTree, x: PyTree, ctx: Context) -> tuple[PyTree, PyTree]:
+    def apply(self, params: PyTree, ctx: Context, x: PyTree) -> tuple[PyTree, PyTree]:
         """Run either kind of model, and return its outputs and next state."""
         if isinstance(self.model, SplitModel):
             return self.model.apply(params, ctx, x)

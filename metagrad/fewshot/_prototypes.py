@@ -38,7 +38,7 @@ class ProtoNet(Method):
                 "example. For regression, choose another method."
             )
         ctx = Context(jnp.int32(0), trained.key, trained.model_state, training=True)
-        embeddings, model_state = self.apply(params, x, ctx)
+        embeddings, model_state = self.apply(params, ctx, x)
         members = jax.nn.one_hot(y, self.ways, axis=0, dtype=embeddings.dtype)
         prototypes = members / members.sum(1, keepdims=True) @ lax.collapse(embeddings, 1)
         params = {"embedding": params, "prototypes": prototypes}

@@ -1,7 +1,9 @@
 """Find a data set's files on disk, or else download them."""
 
 import os
+import warnings
 from pathlib import Path
+from typing import Any
 
 REMEDY = "Replace it with a whole copy, or delete it so that it is downloaded."
 
@@ -9,9 +11,7 @@ REMEDY = "Replace it with a whole copy, or delete it so that it is downloaded."
 def data_folder(folder: str | os.PathLike[str] | None) -> Path:
     """`folder`, or else `$METAGRAD_DATA`, or else the user's cache."""
     if folder is None:
-        import pooch
-
-        folder = os.environ.get("METAGRAD_DATA") or pooch.os_cache("metagrad")
+        folder = os.environ.get("METAGRAD_DATA") or _pooch().os_cache("metagrad")
     if not isinstance(folder, str | os.PathLike):
         raise TypeError(f"`folder` is {folder!r}, but it must be a path. Pass a str or a Path.")
     path = Path(folder).expanduser().absolute()
@@ -38,8 +38,7 @@ def locate(
 
 def _download(urls: dict[str, str], folder: Path) -> None:
     """Fetch each URL into `folder`. A file appears only once it has the md5 that `urls` gives."""
-    import pooch
-
+    pooch = _pooch()
     downloader = pooch.HTTPDownloader(stream=False)  # a streamed error leaves its socket open
     for url, md5 in urls.items():
         try:
@@ -51,3 +50,11 @@ def _download(urls: dict[str, str], folder: Path) -> None:
                 f"unpacked, into {folder}{listing}\nor set METAGRAD_DATA to a folder that has "
                 f"them. The download failed with: {error}"
             ) from error
+
+
+def _pooch() -> Any:
+    with warnings.catch_warnings():
+        # It imports tqdm, which warns in a notebook that has no ipywidgets.
+        warnings.filterwarnings("ignore", "IProgress not found")
+        import pooch
+    return pooch

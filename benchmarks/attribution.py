@@ -191,7 +191,8 @@ def main() -> None:
             command.add_argument("--tokens", type=int, default=16, help="per passage")
             command.add_argument("--checkpoints", type=int, default=6)
     args = parser.parse_args()
-    args.steps = min(args.steps, 32) if args.quick else args.steps
+    if args.quick:  # a tiny, untrained model has noisier gradients, and so needs more smoothing
+        args.steps, args.eps_root = min(args.steps, 32), max(args.eps_root, 1e-3)
     correlation = report(args.problem(args), args)
     if args.quick and not correlation >= 0.9:
         raise SystemExit("The influences do not predict retraining.")

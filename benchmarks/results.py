@@ -135,8 +135,9 @@ class Lab:
         trained = averaged if ours else last
         return cost | {"scores": [self.score(experiment, trained, n, 4000) for n in (1, 5, 10)]}
 
-    def distillation(self) -> Row:
-        return distillation.distil(round(self.scale * 10_000)) | {"cores": core_count()}
+    def distillation(self, *, smooth: bool) -> Row:
+        row = distillation.distil(round(self.scale * 12_000), smooth=smooth)
+        return row | {"cores": core_count()}
 
 
 @functools.cache
@@ -152,7 +153,8 @@ def experiments(lab: Lab) -> dict[str, Callable[[], Row]]:
         "fc-5-shot": lambda: lab.paper("fc", 5, 300, 16),
         "conv-1-shot": lambda: lab.paper("conv", 1, HOUR, 8),
         **{method: functools.partial(lab.tuned, method) for method in recipes.CLASSIFICATION},
-        "distillation": lab.distillation,
+        "distillation-relu": lambda: lab.distillation(smooth=False),
+        "distillation-tanh": lambda: lab.distillation(smooth=True),
     }
 
 

@@ -8,7 +8,6 @@ theme:
   name: material
   font: false
 markdown_extensions:
-  - pycon
   - pymdownx.superfences
   - toc: {permalink: true}
 plugins:
@@ -17,6 +16,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [.ci/fence_examples.py]
             filters: ["!^_", "^__call__$"]
             inherited_members: true
             members_order: source

@@ -82,13 +82,13 @@ def per_device(
             parts, of_rows = spread(pull, (point[start:], list(given.values())))
             return [*(part.sum(0) for part in parts), *of_rows]
 
-        results = function(inputs)
+        results = on_devices(inputs)
         types = [jax.typeof(results[i]).to_tangent_aval() for i in varying]
         pushed = linear_map(apply, transpose, inputs, list(tangents.values()), types)
         return results, dict(zip(varying, pushed, strict=True))
 
-    function = with_rule(plain, rule)
-    results = function([*program.closure, *jax.tree.leaves(rows)])
+    on_devices: Callable[[Arrays], Arrays] = with_rule(plain, rule)
+    results = on_devices([*program.closure, *jax.tree.leaves(rows)])
     return jax.tree.unflatten(jax.tree.structure(program.outputs), results)
 
 

@@ -39,8 +39,9 @@ def _run(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
 
 
 def _widened(atom: Any, value: Any) -> Any:
-    value = np.asarray(value, atom.aval.dtype) if isinstance(atom, Literal) else value
-    is_float = jnp.issubdtype(atom.aval.dtype, jnp.floating)
+    dtype = atom.aval.dtype
+    value = np.asarray(value, dtype) if isinstance(atom, Literal) else value
+    is_float = jnp.issubdtype(dtype, jnp.floating)
     return lax.convert_element_type(value, np.float64) if is_float else value
 
 

@@ -171,7 +171,7 @@ class _Scan:
             return carry, _put(outputs, output, index)
 
         zero, carry = jnp.int32(0), list(carry)
-        stack = _Stack(carry, zero, *_repeated((carry, zero), slots), zero)
+        stack = _Stack(carry, zero, _repeated(carry, slots), _repeated(zero, slots), zero)
         outputs = _repeated(zeros_of(jax.tree.leaves(self.body.outputs[1])), self.steps)
         stack, outputs = stack.moved_to(self.steps - 1, advance, outputs)
         return jax.tree.leaves(advance(self.steps - 1, stack.carry, outputs)), stack

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
 import metagrad as mg
 from metagrad import data, fewshot
@@ -17,7 +18,9 @@ class DenseMAML(fewshot.MAML):
     which have only a row per support image. The result and its gradient are the same.
     """
 
-    def loss(self, meta: PyTree, tasks: data.Task, ctx: mg.Context) -> mg.Loss:
+    def loss(
+        self, meta: PyTree, tasks: data.Task, ctx: mg.Context, *, mesh: Mesh | None = None
+    ) -> mg.Loss:
         def support_loss(both: PyTree, support: PyTree, ctx: mg.Context) -> mg.Loss:
             (params, shifts), (x, y) = both, support
             logits, inputs = networks.shifted_fully_connected(params, x, lambda i, _: shifts[i])
@@ -35,6 +38,6 @@ class DenseMAML(fewshot.MAML):
             )[0]
 
         # Under vmap, all tasks share each product with a kernel.
-        logits, labels = mg.map_tasks(query_logits, tasks), tasks.query[1]
+        logits, labels = mg.map_tasks(query_logits, tasks, mesh=mesh), tasks.query[1]
         accuracy = jnp.mean(logits.argmax(-1) == labels)
         return mg.Loss(self.criterion(logits, labels).mean(), aux=accuracy)

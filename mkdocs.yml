@@ -18,11 +18,9 @@ plugins:
           options:
             extensions: [.ci/fence_examples.py]
             filters: ["!^_", "^__call__$"]
-            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
-            show_bases: false
             show_root_heading: true
             show_source: false
             docstring_section_style: list

@@ -146,7 +146,7 @@ def trajectory(
     followed: to follow a meta-parameter too, put it in the state and have `step` hand it on.
 
     Args:
-        step, state, feed, checkpoints, until: As for `unroll`.
+        step: As for `unroll`, and so are `state`, `feed`, `checkpoints` and `until`.
         loss: `loss(final state, stacked outputs)`, the scalar that the outer loop minimises.
 
     >>> import metagrad as mg

@@ -6,6 +6,7 @@ import jax
 
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4)
-if jax.__version_info__[:2] == (0, 10):  # later releases refuse this flag
+if jax.__version_info__[:2] == (0, 10):  # later releases refuse the first flag
     flags = os.environ.get("XLA_FLAGS", "")
-    os.environ["XLA_FLAGS"] = f"--xla_cpu_use_fusion_emitters=false {flags}"
+    cheap = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{cheap} {flags}"

@@ -22,6 +22,14 @@ def float32(strict_jax):
     jax.config.update("jax_enable_x64", False)
 
 
+@pytest.fixture
+def optimised():
+    """For the few tests that run for longer than they compile."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = os.environ.get("METAGRAD_DATA")

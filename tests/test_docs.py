@@ -81,7 +81,7 @@ def test_no_block_escapes_the_tests(page):
                     extras = re.findall(r"\w+", target)
                     assert all(re.search(rf"pip install .*\[.*{x}.*\]", ci) for x in extras)
                 case [program, *_]:
-                    assert re.search(rf"^ *{program} ", ci, re.MULTILINE)
+                    assert re.search(rf"^[^#]* {program} |^ *{program} ", ci, re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)

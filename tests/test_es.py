@@ -149,7 +149,7 @@ def test_a_reset_revives_particles_that_diverged():
     assert 0 < grad < np.inf
 
 
-def test_influence_balancing_defeats_truncation_but_not_pes():
+def test_influence_balancing_defeats_truncation_but_not_pes(optimised):
     """The problem of Vicol et al. 2021: the early effect of theta opposes its lasting one."""
     signs = np.where(np.arange(23) < 10, 1.0, -1.0)
 

@@ -60,7 +60,7 @@ def test_the_signatures_are_those_of_the_snapshot():
     assert list(lines()) == SNAPSHOT.read_text().splitlines(), __doc__
 
 
-@pytest.mark.parametrize(("name", "value"), public(), ids=[name for name, _ in public()])
+@pytest.mark.parametrize(("name", "value"), list(public()), ids=[name for name, _ in public()])
 def test_every_name_has_a_docstring_with_an_example(name, value):
     assert ">>> " in value.__doc__
     for member, found in members(value) if inspect.isclass(value) else []:

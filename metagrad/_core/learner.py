@@ -66,7 +66,7 @@ class Learner:
         first_order: bool = False,
         mixed_mode: bool = False,
     ) -> None:
-        require_function(loss, "loss", "loss(params, batch, ctx)")
+        require_function(loss, "loss", "Learner(loss, optimizer)")
         self._loss = loss
         self._optimizer = optim.safe(optimizer)
         self._trainable = trainable

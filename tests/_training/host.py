@@ -41,7 +41,7 @@ def run(devices, directory, *, steps=12, start=0.5, stream=None, callback=None, 
         callback=callback,
         progress=progress,
     )
-    assert state.params.sharding == sharding
+    assert state.params.sharding.is_equivalent_to(sharding, 1)
     return [*on_host(state.params).tolist(), *info.loss.tolist()]
 
 

@@ -11,6 +11,7 @@ import resource
 import sys
 import tempfile
 import time
+import unicodedata
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -76,7 +77,7 @@ def read_text(path: Path | None) -> str:
 
 def passages(text: str, tokenizer: Any, length: int) -> np.ndarray:
     """Rows of tokens. A repeated paragraph is kept once, so that none is in both splits."""
-    paragraphs = re.split(r"\n\s*\n", "\n".join(text.splitlines()))
+    paragraphs = re.split(r"\n\s*\n", "\n".join(unicodedata.normalize("NFC", text).splitlines()))
     distinct = dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs)
     tokens = np.array(tokenizer.encode("\n".join(filter(None, distinct))).ids, np.int32)
     return tokens[: len(tokens) // length * length].reshape(-1, length)

@@ -1,8 +1,10 @@
 """The tests compile thousands of tiny programs and time none of them, so they compile cheaply."""
 
+import collections
 import os
 
 import jax
+import pytest
 
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4)
@@ -10,3 +12,15 @@ if jax.__version_info__[:2] == (0, 10):  # later releases refuse the first flag
     flags = os.environ.get("XLA_FLAGS", "")
     cheap = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ["XLA_FLAGS"] = f"{cheap} {flags}"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--thin", action="store_true", help="run every third case of each test")
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.getoption("--thin"):
+        cases = collections.defaultdict(list)
+        for item in items:
+            cases[item.nodeid.partition("[")[0]].append(item)
+        items[:] = [item for of_test in cases.values() for item in of_test[::3]]

@@ -30,6 +30,7 @@ def metrics(out):
     return json.loads((out / "metrics.json").read_text())
 
 
+@pytest.mark.slow
 def test_sinusoid_learns_to_adapt_and_runs_twice(tmp_path, capsys, float32):
     flags = ["sinusoid", "--out", str(tmp_path), "--episodes", "100"]
     assert main([*flags, "--steps", "800"]) == 0
@@ -45,6 +46,7 @@ def test_sinusoid_learns_to_adapt_and_runs_twice(tmp_path, capsys, float32):
     assert metrics(tmp_path) == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "split"), [(["--validate"], "validation"), (["--network=conv"], "test")]
 )

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jax
+import pytest
 
 from tests._training import host
 from tests.support import assert_close
@@ -37,6 +38,7 @@ def saved_step(directory):
     return json.loads(Path(directory, "run.json").read_text())["step"]
 
 
+@pytest.mark.slow
 def test_two_processes_agree_with_one_and_survive_a_kill(tmp_path):
     processes = launch("kill", tmp_path)
     try:

@@ -13,14 +13,14 @@ from metagrad import (
     plot,
     solvers,
 )
-from metagrad._core.feeds import Feed, each, repeat, stream
 from metagrad._core.implicit import implicit
-from metagrad._core.learner import Learner
+from metagrad._core.learner.learner import Learner
+from metagrad._core.loop.feeds import Feed, each, repeat, stream
+from metagrad._core.loop.unroll import unroll
 from metagrad._core.plan import Plan, plan
-from metagrad._core.ragged import Ragged, ragged
 from metagrad._core.state import Context, Info, Loss, State
-from metagrad._core.tasks import map_tasks
-from metagrad._core.unroll import unroll
+from metagrad._core.tasks.map_tasks import map_tasks
+from metagrad._core.tasks.ragged import Ragged, ragged
 from metagrad._training.fit import fit
 
 __all__ = [

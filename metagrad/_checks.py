@@ -80,8 +80,8 @@ def require_arrays(tree: PyTree, root: str) -> None:
             )
 
 
-def firm_arrays(tree: PyTree, root: str) -> PyTree:
-    """Give every leaf a firm dtype: a weak one would change after a step, and trace again."""
+def strongly_typed(tree: PyTree, root: str) -> PyTree:
+    """Make every leaf an array of fixed dtype: a weak type would change after a step, and trace again."""
     require_arrays(tree, root)
     arrays = jax.tree.map(jnp.asarray, tree)
     return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x, arrays)

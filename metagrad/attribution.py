@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from metagrad._autodiff.program import Program, trace
-from metagrad._autodiff.vectors import real_scalar
 from metagrad._checks import PyTree, describe, require_function, require_positive, whole_number
+from metagrad._jaxpr.program import Program, trace
+from metagrad._vectors import real_scalar
 
 __all__ = ["Retraining", "check", "influence"]
 

@@ -16,14 +16,14 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from optax import tree
 
-from metagrad._autodiff.costs import measure
-from metagrad._autodiff.program import row_shapes, trace
-from metagrad._autodiff.vectors import dot, real_scalar, split_real
 from metagrad._checks import PyTree, require_function, require_positive, whole_number
-from metagrad._core.segments import SegmentFn, call_reset, call_segment
+from metagrad._core.learner.trainable import merge
+from metagrad._core.loop.segments import SegmentFn, call_reset, call_segment
 from metagrad._core.state import Record
-from metagrad._core.tasks import map_tasks
-from metagrad._core.trainable import merge
+from metagrad._core.tasks.map_tasks import map_tasks
+from metagrad._jaxpr.costs import measure
+from metagrad._jaxpr.program import row_shapes, trace
+from metagrad._vectors import dot, real_scalar, split_real
 
 __all__ = ["Particles", "Persistent", "antithetic"]
 

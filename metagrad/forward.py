@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from metagrad._autodiff.known_gradient import with_gradient
-from metagrad._autodiff.vectors import split_inexact, split_real
 from metagrad._checks import PyTree, require_function
-from metagrad._core.segments import SegmentFn, call_reset, call_segment
+from metagrad._core.learner.trainable import merge
+from metagrad._core.loop.segments import SegmentFn, call_reset, call_segment
 from metagrad._core.state import Record
-from metagrad._core.trainable import merge
+from metagrad._rules.known_gradient import with_gradient
+from metagrad._vectors import split_inexact, split_real
 
 __all__ = ["Online", "Run"]
 

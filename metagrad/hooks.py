@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metagrad._autodiff.backward import on_backward, report
-from metagrad._autodiff.program import trace
-from metagrad._autodiff.safe import with_safe_derivatives
 from metagrad._checks import PyTree, first_difference, require_function
+from metagrad._jaxpr.program import trace
+from metagrad._rules.hooks import on_backward, report
+from metagrad._rules.safe import with_safe_derivatives
 
 __all__ = ["GradHook", "map_grad"]
 

@@ -10,9 +10,9 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from metagrad._autodiff.program import trace
-from metagrad._autodiff.safe import with_safe_derivatives
 from metagrad._checks import PyTree, describe, path_name
+from metagrad._jaxpr.program import trace
+from metagrad._rules.safe import with_safe_derivatives
 
 __all__ = [
     "asgd",

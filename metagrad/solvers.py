@@ -18,8 +18,8 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from optax import tree
 
-from metagrad._autodiff.vectors import at_unit_scale, dot, norm
 from metagrad._checks import PyTree, require_positive, whole_number
+from metagrad._vectors import at_unit_scale, dot, norm
 
 __all__ = ["ConvergenceWarning", "cg", "dense", "minres", "neumann"]
 

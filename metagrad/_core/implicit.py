@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from metagrad import solvers
-from metagrad._autodiff.program import trace
-from metagrad._autodiff.root import as_root
-from metagrad._autodiff.tuning import trace_tuned
-from metagrad._autodiff.vectors import at_unit_scale, real_scalar, split_real
 from metagrad._checks import PyTree, first_difference, require_function
-from metagrad._core import trainable as leaves
+from metagrad._core.learner import trainable as leaves
 from metagrad._core.state import State
+from metagrad._cpu.tuning import trace_tuned
+from metagrad._jaxpr.program import trace
+from metagrad._rules.root import as_root
+from metagrad._vectors import at_unit_scale, real_scalar, split_real
 
 
 def implicit(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metagrad._checks import PyTree, first_difference, require_arrays
-from metagrad._core.feeds import Feed, Stream, each, require_feed
+from metagrad._core.loop.feeds import Feed, Stream, each, require_feed
 from metagrad._training.arrays import as_bytes, canonical, is_key, on_host, typed
 
 _BUFFER_BYTES = 2**22  # sent whole with every block

@@ -15,10 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metagrad._autodiff.program import row_at, zeros_of
 from metagrad._checks import PyTree, named_leaves
-from metagrad._core.feeds import Feed, Stream
-from metagrad._core.unroll import Loop, Step, fill, is_staging, prepare
+from metagrad._core.loop.feeds import Feed, Stream
+from metagrad._core.loop.unroll import Loop, Step, fill, is_staging, prepare
+from metagrad._jaxpr.program import row_at, zeros_of
 from metagrad._training.arrays import on_host, plain, spans_hosts, typed
 from metagrad._training.batches import Stored, Streamed
 

@@ -14,9 +14,9 @@ import jax
 import numpy as np
 
 from metagrad._checks import PyTree, whole_number
-from metagrad._core.feeds import Feed
+from metagrad._core.loop.feeds import Feed
+from metagrad._core.loop.unroll import Carry, Step
 from metagrad._core.state import Info
-from metagrad._core.unroll import Carry, Step
 from metagrad._training.arrays import checksum
 from metagrad._training.blocks import Blocks
 from metagrad._training.directory import Directory, opened

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metagrad._autodiff.precision import in_float64
-from metagrad._autodiff.program import trace
-from metagrad._autodiff.vectors import real_scalar, split_real
 from metagrad._checks import PyTree, first_difference, named_leaves, require_function
-from metagrad._core.trainable import merge
+from metagrad._core.learner.trainable import merge
+from metagrad._jaxpr.precision import in_float64
+from metagrad._jaxpr.program import trace
+from metagrad._vectors import real_scalar, split_real
 
 
 class Landscape:

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metagrad._autodiff.vectors import is_inexact, norm, real_scalar, split_inexact
 from metagrad._checks import PyTree, named_leaves, require_arrays, require_function
-from metagrad._core.checkpoints import Checkpoints
-from metagrad._core.feeds import Feed, each, require_feed
+from metagrad._core.learner.trainable import merge
+from metagrad._core.loop.checkpoints import Checkpoints
+from metagrad._core.loop.feeds import Feed, each, require_feed
+from metagrad._core.loop.unroll import Step, unroll
 from metagrad._core.state import State
-from metagrad._core.trainable import merge
-from metagrad._core.unroll import Step, unroll
+from metagrad._vectors import is_inexact, norm, real_scalar, split_inexact
 from metagrad.diagnostics._landscape import require_concrete
 from metagrad.diagnostics._report import page, some_of
 

@@ -6,7 +6,7 @@ import functools
 import jax
 import numpy as np
 
-from metagrad._core.feeds import Feed, repeat
+from metagrad._core.loop.feeds import Feed, repeat
 from metagrad._core.state import Info, State
 from metagrad._training.fit import fit
 from metagrad.data import Task

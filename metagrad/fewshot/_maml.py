@@ -7,11 +7,11 @@ from jax import lax
 
 from metagrad import optim
 from metagrad._checks import PyTree, whole_number
-from metagrad._core.feeds import repeat
-from metagrad._core.learner import Learner
+from metagrad._core.learner.learner import Learner
+from metagrad._core.learner.trainable import Trainable
+from metagrad._core.loop.feeds import repeat
+from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Loss, State
-from metagrad._core.trainable import Trainable
-from metagrad._core.unroll import unroll
 from metagrad.data import Task
 from metagrad.fewshot._method import (
     Criterion,

@@ -6,11 +6,11 @@ import optax
 
 from metagrad import optim
 from metagrad._checks import PyTree, whole_number
-from metagrad._core import trainable as leaves
-from metagrad._core.feeds import each
-from metagrad._core.learner import Learner
+from metagrad._core.learner import trainable as leaves
+from metagrad._core.learner.learner import Learner
+from metagrad._core.loop.feeds import each
+from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Loss, State
-from metagrad._core.unroll import unroll
 from metagrad.data import Task
 from metagrad.fewshot._method import (
     Criterion,

@@ -11,9 +11,9 @@ from jax import lax
 from jax.sharding import Mesh
 
 from metagrad._checks import PyTree, leading_length, path_name, require_function, require_positive
-from metagrad._core import trainable
+from metagrad._core.learner import trainable
 from metagrad._core.state import Context, Loss, State
-from metagrad._core.tasks import map_tasks
+from metagrad._core.tasks.map_tasks import map_tasks
 from metagrad.data import Task
 from metagrad.models import SplitModel
 

@@ -1,0 +1,1 @@
+"""metagrad against its PyTorch peers and hand-written JAX."""

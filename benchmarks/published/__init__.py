@@ -1,0 +1,1 @@
+"""Results from papers, reproduced."""

@@ -1,0 +1,1 @@
+"""What metagrad's own options cost."""

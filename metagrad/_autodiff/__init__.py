@@ -1,1 +1,0 @@
-"""Jaxpr rewriting and custom derivative rules: the only user of JAX's extension APIs."""

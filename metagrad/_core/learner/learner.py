@@ -1,0 +1,268 @@
+"""One differentiable optimizer step."""
+
+import contextlib
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from metagrad import optim
+from metagrad._checks import (
+    PyTree,
+    describe,
+    first_difference,
+    require_function,
+    same_structure,
+    strongly_typed,
+)
+from metagrad._core.learner import trainable as leaves
+from metagrad._core.learner.losses import LossFn, call_loss
+from metagrad._core.state import Context, Info, Loss, State
+from metagrad._cpu.tuning import trace_tuned
+from metagrad._jaxpr.program import Program
+from metagrad._rules.hooks import has_hooks
+from metagrad._rules.mixed_mode import mixed_mode_grad, with_checkpointed_scans
+
+
+class Learner:
+    """A loss and an optimizer, as pure functions of a `State`.
+
+    Meta-parameters reach either of them by closure, so build the Learner inside the function
+    that you differentiate.
+
+    Args:
+        loss: `loss(params, batch, ctx)`, which returns a scalar or a `Loss`.
+        optimizer: Any optax transformation. It is wrapped in `optim.safe` and offered the extra
+            arguments `value`, `grad` and `value_fn`.
+        trainable: A prefix tree of bools, or a function of a leaf's path such as `"head/kernel"`.
+            A frozen leaf has no inner gradient or optimizer state, but keeps its meta-gradient.
+        first_order: Take the inner gradient at `stop_gradient(params)`. Learning rates, data
+            weights and the `Info` keep their derivatives.
+        mixed_mode: Differentiate the inner gradient with forward-over-reverse Hessian products,
+            which stores less. **The meta-gradient is wrong if the loss has a surrogate gradient**
+            (a straight-through estimator, gradient reversal, `stop_gradient` on a function of
+            the parameters), because the method assumes a symmetric Hessian. A `scan` in the loss
+            has its body checkpointed. A loss with a hook, a `custom_vjp` or a side effect is
+            differentiated in the usual way.
+
+    >>> def loss(params, batch, ctx):
+    ...     return (params - batch) ** 2
+    >>> def loss_after_one_step(rate):
+    ...     learner = Learner(loss, optax.sgd(rate))
+    ...     state, _ = learner.step(learner.init(0.0), 1.0)
+    ...     return learner.evaluate(state, 1.0).loss
+    >>> float(jax.grad(loss_after_one_step)(0.25))
+    -2.0
+    """
+
+    def __init__(
+        self,
+        loss: LossFn,
+        optimizer: optax.GradientTransformation,
+        *,
+        trainable: leaves.Trainable = None,
+        first_order: bool = False,
+        mixed_mode: bool = False,
+    ) -> None:
+        require_function(loss, "loss", "Learner(loss, optimizer)")
+        self._loss = loss
+        self._optimizer = optim.safe(optimizer)
+        self._trainable = trainable
+        self._first_order = first_order
+        self._mixed_mode = mixed_mode
+        self._compiled_update = jax.jit(self._update)
+        self._compiled_measure = jax.jit(self._measure)
+
+    def init(
+        self,
+        params: PyTree,
+        *,
+        model_state: PyTree = None,
+        opt_state: PyTree = None,
+        key: jax.Array | None = None,
+    ) -> State:
+        """Return the state before the first step.
+
+        Args:
+            params: The initial parameters. The meta-gradient flows back to them.
+            model_state: The initial value of `ctx.model_state`.
+            opt_state: A live optimizer's state to start from, in place of a fresh one.
+            key: A PRNG key, from which `ctx.key` is derived at every step.
+        """
+        params = strongly_typed(params, "params")
+        active, _ = leaves.split(params, self._trainable)
+        leaves.require_differentiable(active)
+        fresh = self._optimizer.init(active)
+        return State(
+            params=params,
+            opt_state=strongly_typed(
+                fresh if opt_state is None else _adopt(opt_state, fresh), "opt_state"
+            ),
+            model_state=strongly_typed(model_state, "model_state"),
+            key=_checked_key(key),
+            step=jnp.zeros((), jnp.int32),
+        )
+
+    def step(self, state: State, batch: PyTree) -> tuple[State, Info]:
+        """Take one optimizer step. The `Info` is measured before the update."""
+        _require_state(state)
+        # Merging outside the jit leaves frozen leaves the very same objects, so that `unroll`
+        # can see that they need no checkpoint.
+        active, frozen = leaves.split(state.params, self._trainable)
+        active, opt_state, step, result = self._compiled_update(
+            state.replace(params=active), frozen, batch
+        )
+        state = state.replace(
+            params=leaves.merge(active, frozen),
+            opt_state=opt_state,
+            model_state=state.model_state if result.model_state is None else result.model_state,
+            step=step,
+        )
+        return state, Info(result.value, result.aux)
+
+    def evaluate(self, state: State, batch: PyTree) -> Info:
+        """Measure the loss with `ctx.training` False. A returned `model_state` is dropped."""
+        _require_state(state)
+        return self._compiled_measure(state.replace(opt_state=None), batch)
+
+    def _measure(self, state: State, batch: PyTree) -> Info:
+        loss = self._trace_loss(state.params, batch, _context(state, training=False))
+        result = loss(state.params)
+        return Info(result.value, result.aux)
+
+    def _trace_loss(self, params: PyTree, batch: PyTree, ctx: Context) -> Program:
+        loss = trace_tuned(lambda params: call_loss(self._loss, params, batch, ctx), params)
+        return with_checkpointed_scans(loss) if self._mixes_modes(loss) else loss
+
+    def _mixes_modes(self, loss: Program) -> bool:
+        # A hook or a `custom_vjp` may be a surrogate gradient. Effects, which include the use of a
+        # named axis, would happen again in each Hessian product.
+        return self._mixed_mode and not (
+            has_hooks(loss) or loss.uses("custom_vjp_call") or loss.code.jaxpr.effects
+        )
+
+    def _update(
+        self, state: State, frozen: PyTree, batch: PyTree
+    ) -> tuple[PyTree, PyTree, jax.Array, Loss]:
+        active = state.params
+        leaves.require_differentiable(active)
+        loss = self._trace_loss(leaves.merge(active, frozen), batch, _context(state, training=True))
+        _require_real(loss.outputs.value)
+
+        constant = lax.stop_gradient if self._first_order else lambda tree: tree
+
+        def value_fn(params: PyTree) -> jax.Array:
+            return loss(leaves.merge(params, constant(frozen))).value
+
+        def value_and_result(params: PyTree) -> tuple[jax.Array, Loss]:
+            result = loss(leaves.merge(params, frozen))
+            return result.value, result
+
+        mixed_mode = self._mixes_modes(loss)
+        if self._first_order or mixed_mode:
+            # The two evaluations share their work once compiled, and only this one is exact.
+            if has_hooks(loss):
+                # An unused `vjp` uses up the hooks, which belong to the inner gradient.
+                _, _, result = jax.vjp(value_and_result, active, has_aux=True)
+            else:
+                _, result = value_and_result(active)
+            point = constant(active)
+            if mixed_mode:
+                value, grads = value_fn(point), mixed_mode_grad(value_fn)(point)
+            else:
+                value, grads = jax.value_and_grad(value_fn)(point)
+        else:
+            (value, result), grads = jax.value_and_grad(value_and_result, has_aux=True)(active)
+        grads = jax.tree.map(jnp.conj, grads)  # the direction of steepest ascent, if complex
+
+        try:
+            updates, opt_state = self._optimizer.update(
+                grads, state.opt_state, active, value=value, grad=grads, value_fn=value_fn
+            )
+        except (TypeError, ValueError, AttributeError) as error:
+            raise ValueError(f"The optimizer's update failed: {error}\n{_OFFERED}") from error
+        if difference := first_difference(active, updates, "params", dtypes=False):
+            raise ValueError(f"In the optimizer's update, {difference}. {_OFFERED}")
+        return (
+            optax.apply_updates(active, updates),
+            _keep_dtypes(state.opt_state, opt_state),
+            state.step + 1,
+            result,
+        )
+
+
+_OFFERED = (
+    "A Learner gives its optimizer one gradient shaped like the trainable parameters, and the "
+    "extra arguments `value`, `grad` and `value_fn`. An optimizer that needs more (per-example "
+    "gradients, a pair of parameter trees, another argument) needs a step function of your own, "
+    "with `optim.safe`; `unroll` takes any."
+)
+
+
+def _context(state: State, *, training: bool) -> Context:
+    key = None if state.key is None else jax.random.fold_in(state.key, state.step)
+    return Context(state.step, key, state.model_state, training)
+
+
+def _adopt(live: PyTree, fresh: PyTree) -> PyTree:
+    """Check a live optimizer's state, and drop what it holds for frozen leaves."""
+    with contextlib.suppress(ValueError):  # reported below, by path
+        live = jax.tree.map(
+            lambda slot, value: None if slot is None else value,
+            fresh,
+            live,
+            is_leaf=lambda slot: slot is None,
+        )
+    if difference := first_difference(fresh, live, "opt_state", dtypes=False):
+        raise ValueError(
+            f"`opt_state` does not belong to this optimizer and these parameters: from a fresh "
+            f"state to it, {difference}. Pass the state of an optimizer built the same way."
+        )
+    return live
+
+
+def _keep_dtypes(old: PyTree, new: PyTree) -> PyTree:
+    def cast(was: jax.Array, now: jax.Array) -> jax.Array:
+        # Only precision is adjusted; a change of kind would lose the value, and is reported.
+        if all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in (was, now)):
+            return jnp.asarray(now, was.dtype)
+        return now
+
+    if same_structure(old, new):
+        new = jax.tree.map(cast, old, strongly_typed(new, "opt_state"))
+    if difference := first_difference(old, new, "opt_state"):
+        raise ValueError(
+            f"In the optimizer's update, {difference}. Its `init` must give the structure, shapes "
+            f"and dtypes that its `update` returns. {_OFFERED}"
+        )
+    return new
+
+
+def _checked_key(key: Any) -> jax.Array | None:
+    if key is None:
+        return None
+    try:
+        jax.eval_shape(jax.random.fold_in, key, 0)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"`key` must be a single PRNG key, but it is {key!r}. Pass `jax.random.key(seed)`."
+        ) from error
+    return jnp.asarray(key)
+
+
+def _require_state(state: object) -> None:
+    if not isinstance(state, State):
+        raise TypeError(
+            f"`state` is a {type(state).__name__}, but it must be a `State`. Make one with "
+            "`learner.init(params)`; `step` and `unroll` return it first in a pair."
+        )
+
+
+def _require_real(value: jax.ShapeDtypeStruct) -> None:
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        raise TypeError(
+            f"The loss returned {describe(value)}, which cannot be minimised. Return a real "
+            "floating-point scalar, and counts such as accuracy as `Loss(value, aux=...)`."
+        )

@@ -1,0 +1,1 @@
+"""One differentiable loop, which knows nothing of a Learner."""

@@ -1,0 +1,1 @@
+"""One function mapped over tasks."""

@@ -1,0 +1,147 @@
+"""Max pooling whose derivatives are plain selects on the CPU, and native everywhere else.
+
+XLA's CPU backend runs the native derivatives as scalar loops, and JAX rounds the forward-mode one
+to 32 bits in float64. As in the native gradient, the first of several equal maxima wins.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir
+
+from metagrad._cpu.windows import MOST_TAPS, Windows
+from metagrad._jaxpr.arrays import is_sharded, mapped_first
+
+Array = jax.Array
+
+
+def _pool(x: Array, **settings: Any) -> Array:
+    return lax.reduce_window_max_p.bind(x, **settings)
+
+
+def _windows(x: Array, settings: dict[str, Any]) -> Windows:
+    return Windows(
+        size=settings["window_dimensions"],
+        count=_pooled_type(jax.typeof(x), **settings).shape,
+        stride=settings["window_strides"],
+        dilation=settings["window_dilation"],
+        before=tuple(int(before) for before, _ in settings["padding"]),
+    )
+
+
+def _pooled_type(x: Any, **settings: Any) -> Any:
+    return lax.reduce_window_max_p.abstract_eval(x, **settings)[0]
+
+
+def _winners(x: Array, windows: Windows) -> Array:
+    """Which tap holds each window's maximum."""
+    best, *others = windows.read(x, fill=-np.inf)
+    winner = jnp.zeros(best.shape, jnp.float32)
+    for index, tap in enumerate(others, start=1):
+        winner, best = jnp.where(tap > best, index**2, winner), jnp.maximum(best, tap)
+    # XLA copies cheap operations into each loop that uses them, where these strided reads would
+    # stop vectorisation, and it drops barriers first. It computes a root once and stores it.
+    return jnp.sqrt(winner)
+
+
+def _pool_on_cpu(x: Array, **settings: Any) -> Array:
+    return functools.reduce(jnp.maximum, _windows(x, settings).read(x, fill=-np.inf))
+
+
+def _pick_on_cpu(tangent: Array, x: Array, **settings: Any) -> Array:
+    windows = _windows(x, settings)
+    winner = _winners(x, windows)
+    picked, *others = windows.read(tangent)
+    for index, tap in enumerate(others, start=1):
+        picked = jnp.where(winner == index, tap, picked)
+    return picked
+
+
+def _place_on_cpu(cotangent: Array, x: Array, **settings: Any) -> Array:
+    windows = _windows(x, settings)
+    winner = _winners(x, windows)
+    if windows.size != windows.stride or max(windows.dilation) > 1 or is_sharded(x):
+        taps = [jnp.where(winner == index, cotangent, 0) for index in range(windows.taps)]
+        return windows.add_back(taps, x.shape)
+    # Windows that tile the array need only a broadcast. Each pooled axis is followed by one for its
+    # taps; the others get none, since a last axis of length 1 would stop vectorisation.
+    per_window: list[int] = []
+    per_tap: list[int] = []
+    for count, size in zip(windows.count, windows.size, strict=True):
+        per_window += [count, 1] if size > 1 else [count]
+        per_tap += [1, size] if size > 1 else [1]
+    is_winner = winner.reshape(per_window) == np.arange(windows.taps, dtype=np.float32).reshape(
+        per_tap
+    )
+    tiles = jnp.where(is_winner, cotangent.reshape(per_window), 0)
+    placed = tiles.reshape(np.multiply(windows.count, windows.size))
+    undo = [(-before, -after, 0) for before, after in windows.padding(x.shape)]
+    return lax.pad(placed, jnp.zeros((), placed.dtype), undo)
+
+
+def _native_pick(tangent: Array, x: Array, **settings: Any) -> Array:
+    return jax.jvp(functools.partial(_pool, **settings), (x,), (tangent,))[1]
+
+
+def _native_place(cotangent: Array, x: Array, **settings: Any) -> Array:
+    return jax.vjp(functools.partial(_pool, **settings), x)[1](cotangent)[0]
+
+
+def _primitive(
+    name: str, native: Callable[..., Array], on_cpu: Callable[..., Array], typed: Callable[..., Any]
+) -> Primitive:
+    primitive = Primitive(name)
+
+    def batched(args: Sequence[Array], axes: Sequence[Any], **settings: Any) -> tuple[Array, int]:
+        wider = {key: ((0, 0) if key == "padding" else 1, *rest) for key, rest in settings.items()}
+        return primitive.bind(*mapped_first(args, axes), **wider), 0
+
+    primitive.def_impl(on_cpu)
+    primitive.def_abstract_eval(typed)
+    mlir.register_lowering(primitive, mlir.lower_fun(native, multiple_results=False))
+    mlir.register_lowering(primitive, mlir.lower_fun(on_cpu, multiple_results=False), "cpu")
+    batching.primitive_batchers[primitive] = batched
+    return primitive
+
+
+_pool_p = _primitive("max_pool", _pool, _pool_on_cpu, _pooled_type)
+# These two are linear in their first operand, and each is the other's transpose.
+_pick_p = _primitive(
+    "max_pool_pick", _native_pick, _pick_on_cpu, lambda t, x, **s: _pooled_type(t, **s)
+)
+_place_p = _primitive("max_pool_place", _native_place, _place_on_cpu, lambda c, x, **s: x)
+
+
+def _define_linear(primitive: Primitive, transposed: Primitive) -> None:
+    def transpose(cotangent: Any, _: Any, x: Array, **settings: Any) -> list[Array | None]:
+        if isinstance(cotangent, ad.Zero):
+            return [None, None]
+        return [transposed.bind(cotangent, x, **settings), None]
+
+    ad.defjvp(primitive, lambda tangent, _, x, **s: primitive.bind(tangent, x, **s), None)
+    ad.primitive_transposes[primitive] = transpose
+
+
+ad.defjvp(_pool_p, _pick_p.bind)
+_define_linear(_pick_p, _place_p)
+_define_linear(_place_p, _pick_p)
+
+
+def tuned_max_pool(equation: JaxprEqn) -> Sequence[JaxprEqn] | None:
+    """The equations that stand for a native max pool, or None to keep it."""
+    result: Any = equation.outvars[0].aval
+    is_ordinary = (
+        jnp.issubdtype(result.dtype, jnp.floating)
+        and result.ndim > 0
+        and all(isinstance(length, int) and length > 0 for length in result.shape)
+        and math.prod(equation.params["window_dimensions"]) <= MOST_TAPS
+        and max(equation.params["base_dilation"]) == 1
+    )
+    return [equation.replace(primitive=_pool_p)] if is_ordinary else None

@@ -1,0 +1,63 @@
+"""Rough costs of a traced function, from which the automatic settings are chosen."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from jax import lax
+from jax.extend.core import Primitive, primitives
+
+from metagrad._cpu.convolution import terms_per_entry
+from metagrad._jaxpr.program import Program, walk
+
+_COSTLY_TERMS = 32  # a sum of this many terms is slower to redo than to store and reload
+
+
+@dataclasses.dataclass(frozen=True)
+class Cost:
+    """What one forward evaluation involves."""
+
+    largest_bytes: int  # of any array that it makes, or that vmap would copy
+    costly_bytes: int  # of all the results that `is_costly` picks
+    largest_flops: int  # of any one operation
+    operations: int  # that run, so counting each pass of a loop
+    recomputes: bool  # whether it holds a checkpoint
+
+
+def is_costly(primitive: Primitive, *avals: Any, **params: Any) -> bool:
+    """A `jax.checkpoint` policy that stores the results of long sums, and nothing else."""
+    return _terms(primitive, avals, params) >= _COSTLY_TERMS
+
+
+def measure(program: Program) -> Cost:
+    """Walk over every operation of `program`."""
+    largest_bytes = costly_bytes = largest_flops = operations = 0
+    recomputes = False
+    for equation, repeats in walk(program.code.jaxpr):
+        operations += repeats
+        recomputes |= equation.primitive is primitives.remat_p
+        terms = _terms(equation.primitive, [var.aval for var in equation.invars], equation.params)
+        # Under vmap, a cond copies its operands once per task.
+        copied = equation.invars if equation.primitive is primitives.cond_p else []
+        for result in (*equation.outvars, *copied):
+            aval: Any = result.aval
+            if not hasattr(aval, "dtype") or not isinstance(aval.size, int):
+                continue  # a token, or a symbolic shape
+            size = aval.size * aval.dtype.itemsize
+            largest_bytes = max(largest_bytes, size)
+            largest_flops = max(largest_flops, 2 * terms * aval.size)
+            costly_bytes += repeats * size * (terms >= _COSTLY_TERMS)
+    return Cost(largest_bytes, costly_bytes, largest_flops, operations, recomputes)
+
+
+def _terms(primitive: Primitive, avals: Sequence[Any], params: dict[str, Any]) -> int:
+    """How many terms are summed for each entry of the result."""
+    if primitive is lax.dot_general_p:
+        axes = params["dimension_numbers"][0][0]
+    elif primitive is lax.reduce_sum_p:
+        axes = params["axes"]
+    else:
+        return terms_per_entry(primitive, params)
+    terms = math.prod(avals[0].shape[axis] for axis in axes)
+    return terms if isinstance(terms, int) else 1

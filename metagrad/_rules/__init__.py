@@ -1,0 +1,1 @@
+"""Derivatives that must be right on every platform."""

@@ -1,0 +1,119 @@
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import metagrad as mg
+from metagrad._core.loop.checkpoints import levels_within
+from tests.support import assert_close, temp_bytes
+
+
+def wave(gain, xs, checkpoints, width=1):
+    def step(x, shift):
+        return jnp.sin(gain * x + shift), x[0]
+
+    x, outputs = mg.unroll(step, jnp.ones(width), mg.each(xs), checkpoints=checkpoints)
+    return x.mean() + outputs @ xs
+
+
+def wave_by_hand(gain, xs):
+    """The value and the slope, in NumPy's forward mode."""
+    x, tangent, value, slope = 1.0, 0.0, 0.0, 0.0
+    for shift in xs:
+        value, slope = value + x * shift, slope + tangent * shift
+        x, tangent = np.sin(gain * x + shift), np.cos(gain * x + shift) * (x + gain * tangent)
+    return value + x, slope + tangent
+
+
+def promised(steps):
+    return 2 * math.ceil(math.log2(steps))
+
+
+@pytest.mark.parametrize("steps", [1, 2, 3, 13, 64, 97, 360, 1009])
+def test_the_budget_never_changes_the_answer(steps):
+    rng = np.random.default_rng(steps)
+    xs = rng.normal(size=steps)
+    for budget in {promised(steps), int(rng.integers(promised(steps), 2 * steps + 1))}:
+        actual = jax.jit(jax.value_and_grad(lambda gain, b=budget: wave(gain, xs, b)))(0.9)
+        assert_close(actual, wave_by_hand(0.9, xs))
+
+
+def test_every_promised_budget_is_met():
+    rng = np.random.default_rng(0)
+    for steps in [*range(2, 300), *rng.integers(300, 10**7, size=100).tolist()]:
+        for budget in (promised(steps), int(rng.integers(promised(steps), 3 * promised(steps)))):
+            levels = levels_within(steps, budget)
+            assert sum(levels) <= budget
+            assert steps <= math.prod(levels) < 2 * steps
+
+
+@pytest.mark.parametrize(("steps", "budget"), [(1009, 20), (1009, 64), (400, 40)])
+def test_memory_follows_the_budget(steps, budget):
+    width, xs = 10_000, jnp.ones(steps)
+    states = temp_bytes(jax.grad(lambda gain: wave(gain, xs, budget, width)), 0.9) / (8 * width)
+    levels = len(levels_within(steps, budget))
+    assert states <= budget + 2 * levels + 4  # each level has a carry and a cotangent in hand
+
+
+@pytest.mark.parametrize("steps", [5, 100, 1009])
+def test_an_impossible_budget_names_the_least_that_works(steps):
+    def trace(budget):
+        return jax.eval_shape(lambda: wave(0.9, jnp.ones(steps), budget))
+
+    with pytest.raises(ValueError, match=r"`checkpoints=1` is too few") as caught:
+        trace(1)
+    least = int(re.search(r"at least (\d+)", str(caught.value))[1])
+    assert least <= promised(steps)
+    trace(least)
+    with pytest.raises(ValueError, match=f"at least {least}"):
+        trace(least - 1)
+
+
+@pytest.mark.parametrize("value", ["on", -3, 2.0, True, None])
+def test_a_bad_setting_is_named(value):
+    with pytest.raises((TypeError, ValueError), match="`checkpoints"):
+        wave(0.9, jnp.ones(5), value)
+
+
+def decay(rate, start, steps, optimizer=optax.sgd):
+    learner = mg.Learner(lambda w, _, ctx: w @ w / 2, optimizer(rate))
+    return mg.unroll(learner.step, learner.init(start), mg.repeat(None, steps))[0].params.sum()
+
+
+@pytest.mark.parametrize("width", [10, 100_000])
+def test_the_program_does_not_grow_with_the_steps(width):
+    def size(steps):
+        program = jax.jit(jax.grad(lambda rate, w: decay(rate, w, steps, optax.adam)))
+        return len(program.lower(0.1, jnp.ones(width)).as_text())
+
+    assert size(50_000) <= 3 * size(500)
+
+
+@pytest.mark.parametrize("steps", [10**6, 1_000_003])
+def test_a_million_steps_fit_in_32_megabytes(steps):
+    rate, start = 1e-6, jnp.ones(100)
+    compiled = jax.jit(jax.grad(lambda r, w: decay(r, w, steps))).lower(rate, start).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 32e6
+    assert_close(compiled(rate, start), -100 * steps * (1 - rate) ** (steps - 1), rtol=1e-8)
+
+
+def test_plan_tells_the_choices_and_the_memory_without_running():
+    def meta_loss(w, xs):
+        def task(x):
+            return mg.unroll(lambda w, x: (jnp.sin(w * x), None), w, mg.repeat(x, 10_000))[0].sum()
+
+        return mg.map_tasks(task, xs, chunk=2).sum()
+
+    huge = jax.ShapeDtypeStruct((250_000,), jnp.float32), jax.ShapeDtypeStruct((6,), jnp.float32)
+    plan = mg.plan(jax.grad(meta_loss), *huge)
+    assert set(plan.choices) == {
+        "map_tasks over 6 tasks: 2 at a time, recomputed",
+        "unroll of 10000 steps: checkpoints nested 100 x 100, storing 200 states of 1 MB",
+    }
+    assert 400e6 < plan.working_bytes < 430e6
+    assert (plan.argument_bytes, plan.output_bytes) == (1_000_024, 1_000_000)
+    assert "MB working, 1 MB of arguments, 1 MB of outputs" in str(plan)

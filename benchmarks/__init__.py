@@ -6,4 +6,4 @@ results from papers. `python -m benchmarks.NAME` finds NAME in either of the las
 
 from pathlib import Path
 
-__path__ += [str(Path(__file__).with_name(folder)) for folder in ("speed", "published")]  # noqa: F821
+__path__ += [str(Path(__file__).with_name(folder)) for folder in ("speed", "published")]

@@ -2,6 +2,7 @@
 
 from metagrad import (
     attribution,
+    config,
     data,
     diagnostics,
     es,
@@ -33,6 +34,7 @@ __all__ = [
     "Ragged",
     "State",
     "attribution",
+    "config",
     "data",
     "diagnostics",
     "each",

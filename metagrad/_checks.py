@@ -67,6 +67,22 @@ def require_positive(value: Any, name: str, *, or_zero: bool = False) -> None:
         raise ValueError(f"`{name}` is {value}, which is not valid. Make it finite and {bound}.")
 
 
+def real_scalar(value: Any, source: str) -> jax.Array:
+    """What the function named `source` returned, as a floating-point scalar."""
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):
+        raise TypeError(
+            f"`{source}` gave a {type(value).__name__} where it must give a scalar. "
+            "Return the number alone, such as `info.loss`."
+        )
+    if jnp.shape(value) != () or jnp.iscomplexobj(value):
+        raise ValueError(
+            f"`{source}` gave {describe(value)} where it must give a real scalar. "
+            "Reduce it, for example with `.mean()`."
+        )
+    is_float = jnp.issubdtype(jnp.result_type(value), jnp.floating)
+    return jnp.asarray(value, None if is_float else float)
+
+
 def require_arrays(tree: PyTree, root: str) -> None:
     """Reject a leaf that JAX cannot trace, such as a string or a function."""
     for name, leaf in named_leaves(tree, root):
@@ -81,7 +97,7 @@ def require_arrays(tree: PyTree, root: str) -> None:
 
 
 def strongly_typed(tree: PyTree, root: str) -> PyTree:
-    """Make every leaf an array of fixed dtype: a weak type would change after a step, and trace again."""
+    """Give every leaf a fixed dtype: a weak one would change after a step, and trace again."""
     require_arrays(tree, root)
     arrays = jax.tree.map(jnp.asarray, tree)
     return jax.tree.map(lambda x: jnp.asarray(x, x.dtype) if jax.typeof(x).weak_type else x, arrays)

@@ -12,9 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from metagrad._checks import PyTree, describe, require_function, require_positive, whole_number
+from metagrad._checks import (
+    PyTree,
+    describe,
+    real_scalar,
+    require_function,
+    require_positive,
+    whole_number,
+)
 from metagrad._jaxpr.program import Program, trace
-from metagrad._vectors import real_scalar
 
 __all__ = ["Retraining", "check", "influence"]
 
@@ -141,7 +147,7 @@ def _trace(
     require_function(train, "train", "train(weights) -> model")
     require_function(measure, "measure", "measure(model) -> scalar")
     program = trace(lambda weights: real_scalar(measure(train(weights)), "measure"), ones)
-    if not program.reached_from([len(program.closure)]):
+    if not program.code.reached_from([len(program.closure)]):
         raise ValueError(
             "The measurement has no derivative by the weights. In `train`, multiply each example's "
             "loss by its weight; in `measure`, use a loss rather than a count such as accuracy."

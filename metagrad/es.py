@@ -16,18 +16,14 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 from optax import tree
 
-from metagrad._checks import PyTree, require_function, require_positive, whole_number
-from metagrad._core.learner.trainable import merge
+from metagrad._checks import PyTree, real_scalar, require_function, require_positive, whole_number
 from metagrad._core.loop.segments import SegmentFn, call_reset, call_segment
 from metagrad._core.state import Record
 from metagrad._core.tasks.map_tasks import map_tasks
-from metagrad._jaxpr.costs import measure
-from metagrad._jaxpr.program import row_shapes, trace
-from metagrad._vectors import dot, real_scalar, split_real
+from metagrad._trees import combine, partition_real
+from metagrad._vectors import dot
 
 __all__ = ["Particles", "Persistent", "antithetic"]
-
-_TOGETHER_BYTES = 2**26  # per array, for the particles that run at a time
 
 
 def antithetic(
@@ -60,7 +56,7 @@ def antithetic(
 
     def smoothed(meta: PyTree, key: jax.Array) -> jax.Array:
         noise_keys, keys = swarm.keys(key)
-        real, _ = split_real(meta, "meta")
+        real, _ = partition_real(meta, "meta")
 
         def run(perturbed: PyTree, key: jax.Array) -> jax.Array:
             return real_scalar(fn(perturbed, key), "fn")
@@ -68,7 +64,7 @@ def antithetic(
         values = swarm.map(run, meta, noise_keys, keys)
         # Drawing the noise again lets a chunked backward pass store none of it.
         shift = _shift(real)
-        overlaps = swarm.in_chunks(lambda key: dot(swarm.score(key, real), shift), noise_keys, real)
+        overlaps = swarm.in_chunks(lambda key: dot(swarm.score(key, real), shift), noise_keys)
         return _reweighted_mean(values, overlaps, dot(shift, shift) / jnp.square(sigma))
 
     return smoothed
@@ -147,7 +143,7 @@ class Persistent:
     def init(self, meta: PyTree, key: jax.Array) -> Particles:
         """Return the particles for the first call."""
         pairs, segments = self._swarm.pairs, self._segments
-        real, _ = split_real(meta, "meta")
+        real, _ = partition_real(meta, "meta")
         particles = Particles(
             inner=self._swarm.map(self._reset, meta, *self._swarm.keys(key)),
             score=jax.tree.map(lambda x: jnp.zeros((pairs, *x.shape), _wide(x)), real),
@@ -171,7 +167,7 @@ class Persistent:
         Pass a new `key` at every call.
         """
         swarm = self._swarm
-        real, _ = split_real(meta, "meta")
+        real, _ = partition_real(meta, "meta")
         self._require_particles(particles, real)
         noise_keys, reset_keys, segment_keys = swarm.keys(key, 3)
         starting = particles.age == 0
@@ -241,7 +237,7 @@ class _Swarm:
         *rows: PyTree,
     ) -> PyTree:
         """Stack `fn(perturbed meta, key, *row)` over all the plus particles, then the minus."""
-        real, rest = split_real(meta, "meta")
+        real, rest = partition_real(meta, "meta")
         real = lax.stop_gradient(real)
 
         def particle(task: Any) -> PyTree:
@@ -252,19 +248,12 @@ class _Swarm:
                 real,
                 _noise(noise_keys[pair], real),
             )
-            return fn(merge(perturbed, rest), keys[pair], *row)
+            return fn(combine(perturbed, rest), keys[pair], *row)
 
-        return self.in_chunks(particle, (jnp.arange(2 * self.pairs), rows), real)
+        return self.in_chunks(particle, (jnp.arange(2 * self.pairs), rows))
 
-    def in_chunks(self, fn: Callable[[PyTree], PyTree], rows: PyTree, real: PyTree) -> PyTree:
-        """`map_tasks`, where "auto" also keeps large particles from all running at once."""
-        chunk = self._chunk
-        if isinstance(chunk, str) and chunk == "auto":
-            largest = measure(trace(fn, row_shapes(rows))).largest_bytes
-            each = max(1, largest, sum(leaf.nbytes for leaf in jax.tree.leaves(real)))
-            if each * len(jax.tree.leaves(rows)[0]) > _TOGETHER_BYTES:
-                chunk = max(1, _TOGETHER_BYTES // each)
-        return map_tasks(fn, rows, chunk=chunk, mesh=self._mesh)
+    def in_chunks(self, fn: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
+        return map_tasks(fn, rows, chunk=self._chunk, mesh=self._mesh)
 
 
 def _wide(leaf: jax.Array) -> jnp.dtype:

@@ -13,11 +13,11 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from metagrad._checks import PyTree, require_function
-from metagrad._core.learner.trainable import merge
 from metagrad._core.loop.segments import SegmentFn, call_reset, call_segment
 from metagrad._core.state import Record
+from metagrad._rules.exact import trace_exact
 from metagrad._rules.known_gradient import with_gradient
-from metagrad._vectors import split_inexact, split_real
+from metagrad._trees import combine, is_inexact, partition, partition_real
 
 __all__ = ["Online", "Run"]
 
@@ -80,34 +80,35 @@ class Online:
         """Run one segment. Return its loss, whose `jax.grad` spans the whole run, and the run."""
         flat, rebuild = _flatten(meta)
         _require_run(run, flat.size)
-        moving, discrete = split_inexact(run.inner)
+        floats, discrete = partition(run.inner, is_inexact)
 
-        def advance(flat: jax.Array, moving: PyTree) -> PyTree:
-            return call_segment(self._segment, rebuild(flat), merge(moving, discrete), *args)
+        def advance(flat: jax.Array, floats: PyTree) -> PyTree:
+            return call_segment(self._segment, rebuild(flat), combine(floats, discrete), *args)
 
-        (inner, value), (tangent, gradient) = _push(advance, flat, moving, run.tangent)
+        (inner, value), (tangent, gradient) = _push(advance, flat, floats, run.tangent)
         return with_gradient(value, flat, gradient), Run(inner, tangent)
 
 
 def _flatten(meta: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:
-    real, rest = split_real(meta, "meta")
+    real, rest = partition_real(meta, "meta")
     flat, unravel = ravel_pytree(real)
-    return flat, lambda flat: merge(unravel(flat), rest)
+    return flat, lambda flat: combine(unravel(flat), rest)
 
 
 def _push(
-    fn: Callable[[jax.Array, Any], PyTree], flat: jax.Array, moving: PyTree, tangent: PyTree
+    fn: Callable[[jax.Array, Any], PyTree], flat: jax.Array, floats: PyTree, tangent: PyTree
 ) -> tuple[PyTree, PyTree]:
-    """`fn(flat, moving)`, and its derivative along each entry of `flat` and row of `tangent`."""
+    """`fn(flat, floats)`, and its derivative along each entry of `flat` and row of `tangent`."""
+    program = trace_exact(fn, flat, floats)
 
     def along(*directions: PyTree) -> PyTree:
         values, slopes, discrete = jax.jvp(
-            lambda *args: split_inexact(fn(*args)),
-            (lax.stop_gradient(flat), moving),
+            lambda *args: partition(program(*args), is_inexact),
+            (lax.stop_gradient(flat), floats),
             directions,
             has_aux=True,
         )
-        return merge(values, discrete), slopes
+        return combine(values, discrete), slopes
 
     return jax.vmap(along, out_axes=(None, 0))(jnp.eye(flat.size, dtype=flat.dtype), tangent)
 

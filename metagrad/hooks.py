@@ -17,6 +17,7 @@ from metagrad._checks import PyTree, first_difference, require_function
 from metagrad._jaxpr.program import trace
 from metagrad._rules.hooks import on_backward, report
 from metagrad._rules.safe import with_safe_derivatives
+from metagrad._trees import combine, partition
 
 __all__ = ["GradHook", "map_grad"]
 
@@ -49,7 +50,7 @@ class GradHook:
 
     def __call__(self, tree: Tree) -> Tree:
         """Return `tree`, watched."""
-        watched = _differentiable(tree)
+        watched, rest = _partition(tree)
         leaves, structure = jax.tree.flatten(watched)
         if self._fn is None or not leaves:
             return tree
@@ -61,7 +62,8 @@ class GradHook:
             report(_Receiver(self, structure), anchor, *cotangents)
             return cotangents
 
-        return _refill(tree, on_backward(trace(rule, leaves), leaves, per_element=False))
+        marked = on_backward(trace(rule, leaves), leaves, per_element=False)
+        return combine(structure.unflatten(marked), rest)
 
     def remove(self) -> None:
         """Finish pending calls, then release `fn` and stop calling it. Nothing is recompiled."""
@@ -107,7 +109,7 @@ def map_grad(tree: Tree, fn: Callable[[PyTree], PyTree]) -> Tree:
     (9.0, 1.0)
     """
     require_function(fn, "fn", "map_grad(tree, fn)")
-    watched = _differentiable(tree)
+    watched, rest = _partition(tree)
     leaves, structure = jax.tree.flatten(watched)
     if not leaves:
         return tree
@@ -124,7 +126,7 @@ def map_grad(tree: Tree, fn: Callable[[PyTree], PyTree]) -> Tree:
 
     # Clipping takes a norm, whose own derivative is NaN at a zero gradient.
     program = with_safe_derivatives(trace(rule, leaves))
-    return _refill(tree, on_backward(program, leaves, per_element=True))
+    return combine(structure.unflatten(on_backward(program, leaves, per_element=True)), rest)
 
 
 def _has_gradient(leaf: Any) -> bool:
@@ -132,13 +134,9 @@ def _has_gradient(leaf: Any) -> bool:
     return is_array and jnp.issubdtype(leaf.dtype, jnp.inexact)
 
 
-def _differentiable(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf) if _has_gradient(leaf) else None, tree)
-
-
-def _refill(tree: Tree, leaves: list[jax.Array]) -> Tree:
-    remaining = iter(leaves)
-    return jax.tree.map(lambda leaf: next(remaining) if _has_gradient(leaf) else leaf, tree)
+def _partition(tree: PyTree) -> tuple[PyTree, PyTree]:
+    watched, rest = partition(tree, _has_gradient)
+    return jax.tree.map(jnp.asarray, watched), rest
 
 
 def _nothing_of(leaf: jax.Array) -> jax.Array:

@@ -12,7 +12,9 @@ from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, describe, path_name
 from metagrad._jaxpr.program import trace
+from metagrad._rules.lbfgs import with_first_scale_differentiated
 from metagrad._rules.safe import with_safe_derivatives
+from metagrad._trees import is_function
 
 __all__ = [
     "asgd",
@@ -46,9 +48,15 @@ def safe(optimizer: optax.GradientTransformation) -> optax.GradientTransformatio
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
         extra = {name: value for name, value in extra.items() if accepts_any or name in accepted}
         program = trace(lambda: optimizer.update(updates, state, params, **extra))
+        if any(map(_is_lbfgs, jax.tree.leaves(state, is_leaf=_is_lbfgs))):
+            program = with_first_scale_differentiated(program)
         return with_safe_derivatives(program)()
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _is_lbfgs(node: Any) -> bool:
+    return isinstance(node, optax.ScaleByLBFGSState)
 
 
 def _require_optimizer(optimizer: Any) -> None:
@@ -78,10 +86,7 @@ def scale_by_rates(rates: PyTree | Callable[[jax.Array], PyTree]) -> optax.Gradi
     >>> sgd.update(grads, sgd.init(grads))[0]["head"]["w"].tolist()
     [-0.5, -0.5]
     """
-    # A tree of rates may be a module, which is callable too.
-    is_schedule = isinstance(rates, jax.tree_util.Partial) or (
-        callable(rates) and jax.tree_util.all_leaves([rates])
-    )
+    is_schedule = isinstance(rates, jax.tree_util.Partial) or is_function(rates)
 
     def update(updates: PyTree, state: Any, params: PyTree = None) -> Any:
         del params

@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from optax import tree
 
 from metagrad._checks import PyTree, require_positive, whole_number
+from metagrad._rules.alarm import call_host_if_any
 from metagrad._vectors import at_unit_scale, dot, norm
 
 __all__ = ["ConvergenceWarning", "cg", "dense", "minres", "neumann"]
@@ -226,35 +227,17 @@ def _checked(
                 again = tree.scale(1 / 0.7, damped(tree.scale(0.7, x)))
                 rounding = jnp.minimum(10 * norm(tree.sub(product, again)) / length, 30 * rtol)
                 missed = (length > 0) & ~(residual <= rtol + rounding)
-                _on_any(functools.partial(_warn, name, rtol, remedy))(missed, residual)
+                call_host_if_any(functools.partial(_warn, name, rtol, remedy))(missed, residual)
             # An iteration that meets a NaN stops, and would pass off its start as the answer.
             return jax.tree.map(lambda leaf: jnp.where(jnp.isnan(residual), jnp.nan, leaf), x)
 
         return tree.cast_like(at_unit_scale(solve, tree.cast(b, dtype)), b)
 
+    vars(solver)["rtol"] = rtol  # `implicit` is as quiet as its solver
     return solver
 
 
-def _on_any(callback: Callable[..., None]) -> Callable[[jax.Array, jax.Array], None]:
-    """Call the host once if any flag is set. A plain callback under vmap runs once per row."""
-
-    @jax.custom_batching.custom_vmap
-    def report(flags: jax.Array, values: jax.Array) -> None:
-        lax.cond(flags.any(), lambda: jax.debug.callback(callback, flags, values), lambda: None)
-
-    @report.def_vmap
-    def report_rows(size: int, batched: list[bool], *arrays: jax.Array) -> tuple[None, None]:
-        pairs = zip(arrays, batched, strict=True)
-        report(*(x if rows else jnp.broadcast_to(x, (size, *x.shape)) for x, rows in pairs))
-        return None, None
-
-    return report
-
-
 def _warn(name: str, rtol: float, remedy: str, missed: np.ndarray, residuals: np.ndarray) -> None:
-    missed, residuals = np.asarray(missed), np.asarray(residuals)
-    if not missed.any():
-        return
     where = ""
     if missed.size > 1:
         where = f" This is the worst case; {missed.sum()} of {missed.size} batched solves missed."

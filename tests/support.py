@@ -7,6 +7,9 @@ import jax.monitoring
 import jax.numpy as jnp
 import numpy as np
 
+from metagrad._cpu import tuning
+from metagrad._rules.exact import trace_exact
+
 
 def assert_close(actual, expected, rtol=1e-10, atol=1e-12):
     """Trees agree in structure, shape and value. NaN agrees with nothing."""
@@ -43,6 +46,11 @@ def python_loop(step, state, batches):
         state, output = step(state, batch)
         outputs.append(output)
     return state, jax.tree.map(lambda *rows: jnp.stack(rows), *outputs)
+
+
+def tuned(fn):
+    """`fn` with the rewrites that a loss gets."""
+    return lambda *args: tuning.tuned(lambda program: program(*args), trace_exact(fn, *args))
 
 
 def temp_bytes(fn, *args):

@@ -118,8 +118,8 @@ def build(side: str, workload: Workload) -> Compiled:
         times = interleaved({remark: rival.run for remark, rival in rivals.items()}, rounds=3)
         return rivals[min(times, key=times.__getitem__)]
     programs = {
-        "metagrad": jax.grad(with_metagrad(workload, mixed_mode=workload.mixed_mode)),
-        "metagrad, mixed_mode=False": jax.grad(with_metagrad(workload)),
+        "metagrad": jax.grad(with_metagrad(workload)),
+        "metagrad, mixed_mode=False": jax.grad(with_metagrad(workload, mixed_mode=False)),
         "metagrad, checkpoints=32": jax.grad(with_metagrad(workload, checkpoints=32)),
         "JAX by hand": jax.grad(by_hand(workload)),
         # The plain loop is the fastest way to train, except for its convolutions.

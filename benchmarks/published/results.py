@@ -21,7 +21,6 @@ from metagrad import data, fewshot
 from metagrad._cli import classify, networks, recipes, sinusoid
 from metagrad._cli.recipes import Recipe
 from metagrad._cli.training import Experiment
-from metagrad._core.tasks.map_tasks import core_count
 
 Row = dict[str, Any]
 
@@ -71,7 +70,7 @@ class Lab:
         cost = {
             "steps": int(state.step),
             "seconds": round(time.monotonic() - began),
-            "cores": core_count(),
+            "cores": results_page.core_count(),
         }
         return state, state.replace(params=average), cost
 
@@ -137,7 +136,7 @@ class Lab:
 
     def distillation(self, *, smooth: bool) -> Row:
         row = distillation.distil(round(self.scale * 12_000), smooth=smooth)
-        return row | {"cores": core_count()}
+        return row | {"cores": results_page.core_count()}
 
 
 @functools.cache

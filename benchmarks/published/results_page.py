@@ -1,6 +1,7 @@
 """Turn the rows of results.json into docs/results.md."""
 
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,10 @@ real digits. Under ReLU and max pooling, the inner gradient jumps whenever a uni
 meta-gradient cannot see those jumps. The smooth network has none. Both recipes, which are in
 `benchmarks/published/distillation.py`, were picked from short trials scored on test digits.
 """
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def processor() -> str:

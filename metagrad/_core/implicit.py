@@ -7,13 +7,24 @@ import jax.numpy as jnp
 from jax import lax
 
 from metagrad import solvers
-from metagrad._checks import PyTree, first_difference, require_function
-from metagrad._core.learner import trainable as leaves
+from metagrad._checks import (
+    PyTree,
+    first_difference,
+    real_scalar,
+    require_function,
+    require_positive,
+)
+from metagrad._core.learner import gradients
+from metagrad._core.learner.trainable import Trainable, partition_trainable
 from metagrad._core.state import State
-from metagrad._cpu.tuning import trace_tuned
-from metagrad._jaxpr.program import trace
+from metagrad._core.stationarity import warn_unless_stationary
+from metagrad._cpu.tuning import tuned
+from metagrad._jaxpr.program import Program, trace
+from metagrad._rules import obstacles
+from metagrad._rules.exact import trace_exact
 from metagrad._rules.root import as_root
-from metagrad._vectors import at_unit_scale, real_scalar, split_real
+from metagrad._trees import combine, partition_real
+from metagrad._vectors import at_unit_scale
 
 
 def implicit(
@@ -21,14 +32,15 @@ def implicit(
     params: PyTree,
     *,
     solver: solvers.Solver | None = None,
-    trainable: leaves.Trainable = None,
+    trainable: Trainable = None,
+    rtol: float | None = 1e-3,
 ) -> PyTree:
     """Return `params` unchanged, with the derivative of `argmin objective`.
 
     The derivative is `-H^-1 d(grad objective)`, with respect to whatever `objective` closes over.
     None flows into `params`, so under jit the steps that found them cost no memory. Both modes
-    and higher orders work. **It is only as good as `params` is a minimum**, which is not tested
-    here: `diagnostics.check_gradient` does that.
+    and higher orders work. It is only as good as `params` is a smooth minimum, so taking the
+    derivative anywhere else issues a `solvers.ConvergenceWarning`.
 
     Args:
         objective: `objective(params)`, the scalar that training minimised.
@@ -36,6 +48,8 @@ def implicit(
         solver: Any `(matvec, b) -> x` that solves `H x = b`. The default is `solvers.cg()`.
         trainable: As for a `Learner`. Leaves that training left frozen, and integer leaves, are
             inputs of the objective and keep their own derivative.
+        rtol: Warn if one more step would move `params` by more than this share of their size.
+            None turns the warning off, and so does a `solver` that was made with `rtol=None`.
 
     >>> def shrunk_mean(decay):
     ...     objective = lambda w: (w - 3.0) ** 2 + decay * w**2
@@ -46,30 +60,49 @@ def implicit(
     require_function(objective, "objective", "lambda params: scalar")
     solver = solvers.cg() if solver is None else solver
     _require_solver(solver)
+    if rtol is not None:
+        require_positive(rtol, "rtol")
+    is_checked = rtol is not None and getattr(solver, "rtol", rtol) is not None
     if isinstance(params, State):
         raise TypeError(
             "`params` is a State, but only parameters are optimal. Pass `state.params`."
         )
-    active, frozen = leaves.split(params, trainable)
-    point, discrete = split_real(active, "params")
-    point, frozen = lax.stop_gradient(point), leaves.merge(discrete, frozen)
+    active, frozen = partition_trainable(params, trainable)
+    point, discrete = partition_real(active, "params")
+    point, frozen = lax.stop_gradient(point), combine(discrete, frozen)
 
     def value(point: PyTree) -> jax.Array:
-        return real_scalar(objective(leaves.merge(point, frozen)), "objective")
+        return real_scalar(objective(combine(point, frozen)), "objective")
 
-    program = trace_tuned(value, point)
-    gradient = trace(jax.grad(lambda point: program(point)), point)
+    program, point = gradients.traced_per_device(lambda point: trace_exact(value, point), point)
+
+    def differentiate(program: Program) -> PyTree:
+        return _as_minimum(program, point, solver, rtol if is_checked else None)
+
+    return combine(tuned(differentiate, program), frozen)
+
+
+def _as_minimum(
+    objective: Program, point: PyTree, solver: solvers.Solver, rtol: float | None
+) -> PyTree:
+    first = trace_exact(jax.grad(lambda point: objective(point)), point)
+    is_suspect = objective.has(obstacles.SUSPECTS)
+    gradient = (
+        trace(lambda point: obstacles.explained(first, point), point) if is_suspect else first
+    )
 
     def solve(point: PyTree, b: PyTree) -> PyTree:
         # The Hessian is symmetric, and reverse mode also gets through a `custom_vjp`.
         _, pullback = jax.vjp(lambda point: gradient(point), point)
         matvec = jax.jit(lambda vector: _tied(*pullback(vector)))  # traced once, not per use
+        if rtol is not None:
+            warn_unless_stationary(lambda point: gradient(point), matvec, point, float(rtol))
         return _tied(lax.custom_linear_solve(matvec, _tied(b), checked_solver, symmetric=True))
 
     def checked_solver(matvec: Callable[[PyTree], PyTree], b: PyTree) -> PyTree:
         return at_unit_scale(lambda b: _like(b, solver(matvec, b)), b)
 
-    return leaves.merge(as_root(gradient, trace(solve, point, point), point), frozen)
+    return as_root(gradient, trace(solve, point, point), point)
 
 
 def _tied(tree: PyTree) -> PyTree:

@@ -1,12 +1,12 @@
 """Show what the automatic settings chose, and the memory needed, without running anything."""
 
 import dataclasses
-import re
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
+
+from metagrad._jaxpr.notes import read_notes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,10 +14,11 @@ class Plan:
     """What `plan` found. Print it for a summary.
 
     Attributes:
-        choices: A sentence for each distinct `unroll` and `map_tasks`, for people to read.
+        choices: A sentence for each distinct `unroll`, `map_tasks` and use of mixed mode.
         working_bytes: The memory that the compiled program needs beside its inputs and outputs.
         argument_bytes: The size of its inputs.
         output_bytes: The size of its outputs.
+        rewrites: The tuning that is in force: see `config.tuning`.
 
     >>> plan(jax.numpy.sum, jax.ShapeDtypeStruct((1000,), "float32")).argument_bytes
     4000
@@ -27,6 +28,7 @@ class Plan:
     working_bytes: int
     argument_bytes: int
     output_bytes: int
+    rewrites: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         memory = (
@@ -34,7 +36,8 @@ class Plan:
             f"{spell_bytes(self.argument_bytes)} of arguments, "
             f"{spell_bytes(self.output_bytes)} of outputs"
         )
-        return "\n".join([*self.choices, memory])
+        tuning = f"rewrites: {', '.join(self.rewrites) or 'none'}"
+        return "\n".join([*self.choices, tuning, memory])
 
 
 def plan(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
@@ -50,21 +53,17 @@ def plan(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     ('unroll of 100 steps: checkpoints nested 10 x 10, storing 20 states of 4 B',)
     """
     lowered = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args, **kwargs)
-    notes = re.findall(r"metagrad\[(.*?)\]", lowered.as_text(debug_info=True))
+    notes = read_notes(lowered)
     memory = lowered.compile().memory_analysis()
     if memory is None:
-        raise RuntimeError(f"The {jax.default_backend()} backend does not report its memory use.")
+        raise RuntimeError("This backend does not report its memory use.")
     return Plan(
-        choices=tuple(dict.fromkeys(notes)),
+        choices=notes["choice"],
         working_bytes=memory.temp_size_in_bytes,
         argument_bytes=memory.argument_size_in_bytes,
         output_bytes=memory.output_size_in_bytes,
+        rewrites=tuple(sorted(notes["rewrite"])),
     )
-
-
-def noted(choice: str) -> AbstractContextManager[None]:
-    """Label the operations traced within. Unlike a log, a label survives JAX's caches."""
-    return jax.named_scope(f"metagrad[{choice}]")
 
 
 def spell_bytes(count: float) -> str:

@@ -12,10 +12,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import JaxprEqn, jaxprs_in_params, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
+from metagrad._jaxpr.equations import inner_jaxprs, walk
 from metagrad._jaxpr.interpreter import bind, interpret
-from metagrad._jaxpr.program import Program, trace, walk
+from metagrad._jaxpr.notes import noted
+from metagrad._jaxpr.program import Code, Program, trace
+from metagrad._rules.custom_rule import custom_rule_p
+from metagrad._rules.exact import own_rule_made_exact
 
 _ELEMENTWISE = frozenset(
     """abs add add_any and convert_element_type copy div eq erf erfc exp expm1 ge gt integer_pow le
@@ -35,17 +39,25 @@ class _Moved:
     axis: int
 
 
-def with_channels_last(program: Program, *args: Any) -> Program:
-    """An equal program. `args` are arguments of the right types."""
+def with_channels_last(program: Program) -> Program:
+    """An equal program, or the very same one if there is nothing to do."""
     jaxpr = program.code.jaxpr
-    if jax.default_backend() != "cpu" or not any(_is_channels_first(e) for e, _ in walk(jaxpr)):
+    if not _has_channels_first(jaxpr):
         return program
 
-    def moved(*args: Any) -> Any:
-        results = _evaluate(jaxpr, [*program.closure, *jax.tree.leaves(args)])
-        return jax.tree.unflatten(jax.tree.structure(program.outputs), map(_restore, results))
+    def moved(*inputs: Any) -> list[Any]:
+        with noted("channels last", "rewrite"):
+            return list(map(_restore, _evaluate(jaxpr, inputs)))
 
-    return trace(moved, *args)
+    flat = trace(moved, *(var.aval for var in jaxpr.invars))
+    code = Code(flat.code.jaxpr, program.outputs, program.code.origin)
+    return Program([*flat.closure, *program.closure], code)
+
+
+def _has_channels_first(jaxpr: Jaxpr) -> bool:
+    calls = (equation for equation in jaxpr.eqns if equation.primitive is primitives.jit_p)
+    nested = (inner for call in calls for inner in inner_jaxprs(call))
+    return any(map(_is_channels_first, jaxpr.eqns)) or any(map(_has_channels_first, nested))
 
 
 def _is_channels_first(equation: JaxprEqn) -> bool:
@@ -108,7 +120,7 @@ def _apply_moved(equation: JaxprEqn, operands: list[Any]) -> list[Any] | None:
         return [result.transpose([kept.index(index) for index in sorted(kept)])]
     elif name in _RESHAPES and _regroups_leading_axes(equation, axis):
         result = held.reshape(_reorder(after.shape, axis))
-    elif name == "custom_jvp_call" and len(operands) == 1 and _is_elementwise(equation):
+    elif params.get("rule") is own_rule_made_exact and _is_elementwise(equation):
         # Its rule was traced for one shape, but takes the entries in any order.
         result = bind(equation, [held.reshape(before.shape)])[0].reshape(held.shape)
     else:
@@ -130,7 +142,8 @@ def _is_elementwise(call: JaxprEqn) -> bool:
     """Whether a function such as ReLU, and its custom rule, treat all entries alike."""
     operand: Any = call.invars[0].aval
     result: Any = call.outvars[0].aval
-    if not jnp.issubdtype(operand.dtype, jnp.floating) or result.shape != operand.shape:
+    is_unary = len(call.invars) == 1 and jnp.issubdtype(operand.dtype, jnp.floating)
+    if not is_unary or result.shape != operand.shape:
         return False
     rule = jax.make_jaxpr(lambda x, t: jax.jvp(lambda x: bind(call, [x]), (x,), (t,)))
     closed = rule(operand, operand)
@@ -138,8 +151,8 @@ def _is_elementwise(call: JaxprEqn) -> bool:
     def is_uniform(equation: JaxprEqn) -> bool:
         if equation.primitive is lax.broadcast_in_dim_p:
             return not equation.params["broadcast_dimensions"]
-        if equation.primitive.name in ("jit", "custom_jvp_call"):
-            return not any(inner.constvars for inner in jaxprs_in_params(equation.params))
+        if equation.primitive in (primitives.jit_p, primitives.custom_jvp_call_p, custom_rule_p):
+            return not any(inner.constvars for inner in inner_jaxprs(equation))
         return equation.primitive.name in _ELEMENTWISE
 
     return not closed.consts and all(is_uniform(equation) for equation, _ in walk(closed.jaxpr))

@@ -15,13 +15,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn
+from jax.interpreters import ad, batching
 
 from metagrad._cpu import convolution_kernels as kernels
-from metagrad._cpu.pooling import tuned_max_pool
 from metagrad._jaxpr.arrays import is_sharded
-from metagrad._jaxpr.rewrite import Rewriter
+from metagrad._jaxpr.primitives import stand_in
 
 Array = jax.Array
 IMAGE, FILTER, OUTPUT = ROLES = range(3)
@@ -65,16 +64,24 @@ def _over_mapped_axes(kernel: Callable[..., Array], product: _Product) -> Callab
 def _native(first: Array, second: Array, *, product: _Product) -> Array:
     """The very operations that JAX itself would use."""
     convolve = functools.partial(lax.conv_general_dilated_p.bind, **dict(product.settings))
+    if product.result == OUTPUT:
+        return _over_mapped_axes(convolve, product)(first, second)
 
-    def kernel(other: Array, cotangent: Array) -> Array:
+    def transposed(convolve: Callable[..., Array], like: Any, other: Array, ct: Array) -> Array:
         def linear(x: Array) -> Array:
             return convolve(x, other) if product.result == IMAGE else convolve(other, x)
 
-        return jax.linear_transpose(linear, product.avals[product.result])(cotangent)[0]
+        return jax.linear_transpose(linear, like)(ct)[0]
 
-    return _over_mapped_axes(convolve if product.result == OUTPUT else kernel, product)(
-        first, second
-    )
+    kernel = functools.partial(transposed, convolve, product.avals[product.result])
+    each = _over_mapped_axes(kernel, product)
+    is_shared = any(product.result not in roles for roles in product.mapped)
+    if not is_shared or any(OUTPUT not in roles for roles in product.mapped):
+        return each(first, second)
+    # Mapping the transpose would make a shared filter's gradient per task, in a grouped
+    # convolution. JAX transposes the mapped convolution, for which the tasks are a larger batch.
+    forward = _over_mapped_axes(convolve, dataclasses.replace(product, result=OUTPUT))
+    return transposed(forward, jax.eval_shape(each, first, second), first, second)
 
 
 def _on_cpu(first: Array, second: Array, *, product: _Product) -> Array:
@@ -184,16 +191,14 @@ def _result_type(first: Any, second: Any, *, product: _Product) -> Any:
     return jax.make_jaxpr(functools.partial(_native, product=product))(first, second).out_avals[0]
 
 
-@functools.partial(jax.jit, static_argnames="product")
-def _outside_jit(first: Array, second: Array, *, product: _Product) -> Array:
-    return (_on_cpu if jax.default_backend() == "cpu" else _native)(first, second, product=product)
-
-
-_product_p = Primitive("convolution_product")
-_product_p.def_impl(_outside_jit)
-_product_p.def_abstract_eval(_result_type)
-mlir.register_lowering(_product_p, mlir.lower_fun(_native, multiple_results=False))
-mlir.register_lowering(_product_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
+_product_p = stand_in(
+    "convolution_product",
+    lax.conv_general_dilated_p,
+    _native,
+    _on_cpu,
+    _result_type,
+    "convolutions",
+)
 ad.defjvp(
     _product_p,
     lambda tangent, first, second, product: _bind(tangent, second, product),
@@ -203,17 +208,8 @@ ad.primitive_transposes[_product_p] = _transpose
 batching.primitive_batchers[_product_p] = _batched
 
 
-def terms_per_entry(primitive: Primitive, params: dict[str, Any]) -> int:
-    """How many terms a tuned convolution sums for each entry; 1 for any other primitive."""
-    if primitive is not _product_p:
-        return 1
-    product = params["product"]
-    return max(1, product.multiplications // product.avals[product.result].size)
-
-
-def _tune(equation: JaxprEqn) -> Sequence[JaxprEqn] | None:
-    if equation.primitive is lax.reduce_window_max_p:
-        return tuned_max_pool(equation)
+def tuned_convolution(equation: JaxprEqn) -> Sequence[JaxprEqn] | None:
+    """The equations that stand for a native convolution, or None to keep it."""
     if equation.primitive is not lax.conv_general_dilated_p:
         return None
     avals: Any = tuple(var.aval for var in (*equation.invars, *equation.outvars))
@@ -227,6 +223,3 @@ def _tune(equation: JaxprEqn) -> Sequence[JaxprEqn] | None:
         return None
     product = _Product(OUTPUT, avals, tuple(equation.params.items()))
     return [equation.replace(primitive=_product_p, params={"product": product})]
-
-
-with_tuned_convolutions = Rewriter(_tune)

@@ -6,103 +6,60 @@ row's cotangent later. Nothing is recomputed, and only a gradient per row is sto
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from metagrad._checks import PyTree
-from metagrad._jaxpr.program import Program, row_shapes, trace, walk
-from metagrad._rules.custom_rule import Tangents, with_rule
-from metagrad._rules.hooks import has_hooks
-from metagrad._rules.linear_map import Arrays, linear_map, substitute
+from metagrad._jaxpr.arrays import Arrays, row_shapes
+from metagrad._jaxpr.notes import noted
+from metagrad._jaxpr.program import Program, trace
+from metagrad._jaxpr.slopes import Sparse, gradient
+from metagrad._jaxpr.traits import Change
+from metagrad._rules.custom_rule import Derivative, with_backward_pass
 
 MapRows: TypeAlias = Callable[[Program, PyTree], PyTree]
 
 _MOST_GRADIENT_BYTES = 2**28
-_UNSUITABLE = frozenset(
-    {
-        "while",  # has no reverse mode
-        "custom_vjp_call",  # may not be linear in its cotangent
-        "root",  # forward mode would run its solver twice
-        "swap",  # writes to a reference, which hides what depends on what
-        "addupdate",
-    }
-)
 
 
 def with_early_gradients(map_rows: MapRows, program: Program, stacked: PyTree) -> PyTree:
     """`map_rows(program, stacked)`, with the same derivatives."""
-    if not _may_turn_early(program):
+    if not program.allows(Change.TAKE_GRADIENT_EARLY):
         return map_rows(program, stacked)
-    code, shared = program.code, len(program.closure)
-    outputs, structure = jax.tree.flatten(program.outputs)
+    code, shared, outputs = program.code, len(program.closure), jax.tree.leaves(program.outputs)
 
     def plain(inputs: Arrays) -> Arrays:
         return jax.tree.leaves(map_rows(Program(list(inputs[:shared]), code), inputs[shared:]))
 
-    def rule(inputs: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        moving, vector, count = list(tangents), list(tangents.values()), len(inputs[shared])
-
-        def forward_mode(point: Arrays, vector: Arrays) -> Any:
-            def moved(chosen: Arrays) -> Arrays:
-                return plain(substitute(point[: len(inputs)], moving, chosen))
-
-            return jax.jvp(moved, ([point[i] for i in moving],), (list(vector),))
-
-        reached = program.reached_from(moving)
-        varying = [outputs[i] for i in reached]
-        stored = sum(count * jnp.asarray(inputs[i]).nbytes for i in moving if i < shared)
-        is_one_scalar = len(varying) == 1 and varying[0].shape == ()
-        is_real = not any(map(jnp.iscomplexobj, [*varying, *(inputs[i] for i in moving)]))
-        if not (is_one_scalar and is_real) or stored > _MOST_GRADIENT_BYTES:
-            results, pushed = forward_mode(inputs, vector)
-            return results, {i: pushed[i] for i in reached}
+    def derive(inputs: Arrays, wanted: list[int]) -> Derivative | None:
+        reached, rows = code.reached_from(wanted), list(inputs[shared:])
+        stored = sum(len(rows[0]) * jnp.asarray(inputs[i]).nbytes for i in wanted if i < shared)
+        is_one_scalar = [outputs[i].shape for i in reached] == [()]
+        both_ends = [*(outputs[i] for i in reached), *(inputs[i] for i in wanted)]
+        if not is_one_scalar or any(map(jnp.iscomplexobj, both_ends)):
+            return None
+        if stored > _MOST_GRADIENT_BYTES:
+            return None
         (scalar,) = reached
 
         def with_gradient(row: Arrays) -> tuple[Arrays, Arrays]:
-            point = [*inputs[:shared], *row]
+            return gradient(code, [*inputs[:shared], *row], wanted, scalar)
 
-            def value(chosen: Arrays) -> tuple[jax.Array, Arrays]:
-                moved = substitute(point, moving, chosen)
-                results = jax.tree.leaves(Program(moved[:shared], code)(moved[shared:]))
-                return results[scalar], results
+        def backward(_: Arrays, grads: Arrays, cotangents: Sparse) -> Sparse:
+            pairs = zip(wanted, grads, strict=True)
+            return {i: _scaled(rows, cotangents[scalar], summed=i < shared) for i, rows in pairs}
 
-            return jax.grad(value, has_aux=True)([point[i] for i in moving])
+        with noted("early gradients", "rewrite"):
+            results, grads = map_rows(trace(with_gradient, row_shapes(rows)), rows)
+        return Derivative(results, reached, backward, saved=grads)
 
-        def transpose(point: Arrays, cotangents: Arrays) -> Arrays:
-            def scale(index: int, grads: jax.Array) -> jax.Array:
-                weights = jnp.expand_dims(cotangents[0], range(1, grads.ndim))
-                # A row that the caller masks out may have overflowed.
-                usable = jnp.where((weights == 0) & ~jnp.isfinite(grads), 0, grads)
-                if index < shared:
-                    return jnp.tensordot(cotangents[0], usable, 1).astype(grads.dtype)
-                return (weights * usable).astype(grads.dtype)
-
-            return list(map(scale, moving, point[len(inputs) :]))
-
-        rows = list(inputs[shared:])
-        grads, results = map_rows(trace(with_gradient, row_shapes(rows)), rows)
-        (tangent,) = linear_map(
-            lambda point, vector: [forward_mode(point, vector)[1][scalar]],
-            transpose,
-            [*inputs, *grads],
-            vector,
-            [jax.typeof(results[scalar]).to_tangent_aval()],
-        )
-        return results, {scalar: tangent}
-
-    inputs = [*program.closure, *jax.tree.leaves(stacked)]
-    return jax.tree.unflatten(structure, with_rule(plain, rule)(inputs))
+    return program.result(with_backward_pass(plain, derive, program.inputs(stacked)))
 
 
-def _may_turn_early(program: Program) -> bool:
-    jaxpr = program.code.jaxpr
-    if jaxpr.effects or has_hooks(program):
-        return False
-    return not any(
-        equation.primitive.name in _UNSUITABLE
-        # Loss scaling protects float16 by a large cotangent, which would come too late.
-        or any(getattr(var.aval, "dtype", None) == jnp.float16 for var in equation.outvars)
-        for equation, _ in walk(jaxpr)
-    )
+def _scaled(grads: jax.Array, cotangent: jax.Array, *, summed: bool) -> jax.Array:
+    weights = jnp.expand_dims(cotangent, range(1, grads.ndim))
+    # A row that the caller masks out may have overflowed.
+    usable = jnp.where((weights == 0) & ~jnp.isfinite(grads), 0, grads)
+    return (jnp.tensordot(cotangent, usable, 1) if summed else weights * usable).astype(grads.dtype)

@@ -1,7 +1,7 @@
 """Max pooling whose derivatives are plain selects on the CPU, and native everywhere else.
 
-XLA's CPU backend runs the native derivatives as scalar loops, and JAX rounds the forward-mode one
-to 32 bits in float64. As in the native gradient, the first of several equal maxima wins.
+XLA's CPU backend runs the native derivatives as scalar loops. As in the native gradient, the first
+of several equal maxima wins.
 """
 
 import functools
@@ -14,10 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from metagrad._cpu.windows import MOST_TAPS, Windows
 from metagrad._jaxpr.arrays import is_sharded, mapped_first
+from metagrad._jaxpr.primitives import stand_in
 
 Array = jax.Array
 
@@ -95,28 +96,38 @@ def _native_place(cotangent: Array, x: Array, **settings: Any) -> Array:
 
 
 def _primitive(
-    name: str, native: Callable[..., Array], on_cpu: Callable[..., Array], typed: Callable[..., Any]
+    name: str,
+    original: Primitive,
+    native: Callable[..., Array],
+    on_cpu: Callable[..., Array],
+    typed: Callable[..., Any],
 ) -> Primitive:
-    primitive = Primitive(name)
+    primitive = stand_in(name, original, native, on_cpu, typed, "max pools")
 
     def batched(args: Sequence[Array], axes: Sequence[Any], **settings: Any) -> tuple[Array, int]:
         wider = {key: ((0, 0) if key == "padding" else 1, *rest) for key, rest in settings.items()}
         return primitive.bind(*mapped_first(args, axes), **wider), 0
 
-    primitive.def_impl(on_cpu)
-    primitive.def_abstract_eval(typed)
-    mlir.register_lowering(primitive, mlir.lower_fun(native, multiple_results=False))
-    mlir.register_lowering(primitive, mlir.lower_fun(on_cpu, multiple_results=False), "cpu")
     batching.primitive_batchers[primitive] = batched
     return primitive
 
 
-_pool_p = _primitive("max_pool", _pool, _pool_on_cpu, _pooled_type)
+_pool_p = _primitive("max_pool", lax.reduce_window_max_p, _pool, _pool_on_cpu, _pooled_type)
 # These two are linear in their first operand, and each is the other's transpose.
 _pick_p = _primitive(
-    "max_pool_pick", _native_pick, _pick_on_cpu, lambda t, x, **s: _pooled_type(t, **s)
+    "max_pool_pick",
+    lax.select_and_gather_add_p,
+    _native_pick,
+    _pick_on_cpu,
+    lambda t, x, **s: _pooled_type(t, **s),
 )
-_place_p = _primitive("max_pool_place", _native_place, _place_on_cpu, lambda c, x, **s: x)
+_place_p = _primitive(
+    "max_pool_place",
+    lax.select_and_scatter_add_p,
+    _native_place,
+    _place_on_cpu,
+    lambda c, x, **s: x,
+)
 
 
 def _define_linear(primitive: Primitive, transposed: Primitive) -> None:
@@ -136,6 +147,8 @@ _define_linear(_place_p, _pick_p)
 
 def tuned_max_pool(equation: JaxprEqn) -> Sequence[JaxprEqn] | None:
     """The equations that stand for a native max pool, or None to keep it."""
+    if equation.primitive is not lax.reduce_window_max_p:
+        return None
     result: Any = equation.outvars[0].aval
     is_ordinary = (
         jnp.issubdtype(result.dtype, jnp.floating)

@@ -13,71 +13,53 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from metagrad._checks import PyTree
+from metagrad._jaxpr.equations import called, checkpoint_of, scan_operands
 from metagrad._jaxpr.interpreter import bind, interpret
+from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import Program
 
-Lanes: TypeAlias = tuple[Any, ...]  # a value per lane, or a single one that all lanes share
+PerTask: TypeAlias = tuple[Any, ...]  # a value per task, or a single one that all tasks share
 
 
 def side_by_side(program: Program, arguments: Sequence[PyTree]) -> list[PyTree]:
     """Return `[program(argument) for argument in arguments]`."""
     per_leaf = zip(*map(jax.tree.leaves, arguments), strict=True)
     inputs = [*((value,) for value in program.closure), *per_leaf]
-    results = _evaluate(program.code.jaxpr, inputs)
-    structure = jax.tree.structure(program.outputs)
-    return [jax.tree.unflatten(structure, _lane(results, i)) for i in range(len(arguments))]
+    with noted("tasks side by side", "rewrite"):
+        results = _evaluate(program.code.jaxpr, inputs)
+    return [program.result(_of_task(results, i)) for i in range(len(arguments))]
 
 
-def _lane(values: Sequence[Lanes], index: int) -> list[Any]:
-    return [lanes[index % len(lanes)] for lanes in values]
+def _of_task(values: Sequence[PerTask], index: int) -> list[Any]:
+    return [value[index % len(value)] for value in values]
 
 
-def _evaluate(jaxpr: Any, inputs: Sequence[Lanes]) -> list[Lanes]:
+def _evaluate(jaxpr: Any, inputs: Sequence[PerTask]) -> list[PerTask]:
     return interpret(_apply, lambda value: (value,), jaxpr, inputs)
 
 
-def _apply(equation: JaxprEqn, inputs: list[Lanes]) -> list[Lanes]:
-    primitive, params = equation.primitive, equation.params
+def _apply(equation: JaxprEqn, inputs: list[PerTask]) -> list[PerTask]:
     width = max(map(len, inputs), default=1)
-    if width > 1 and primitive is primitives.jit_p:
-        return _evaluate(params["jaxpr"], inputs)
-    if width > 1 and primitive is primitives.remat_p and not _is_a_barrier(params):
-        return jax.checkpoint(
-            lambda inputs: _evaluate(params["jaxpr"], inputs),
-            prevent_cse=params["prevent_cse"] is not False,
-            policy=params["policy"],
-        )(inputs)
-    if width > 1 and primitive is primitives.scan_p:
+    body, checkpoint = called(equation), checkpoint_of(equation)
+    if width > 1 and body is not None and checkpoint is None:
+        return _evaluate(body, inputs)
+    if width > 1 and checkpoint and not (checkpoint.is_recomputation and checkpoint.prevent_cse):
+        return checkpoint.wrap(lambda inputs: _evaluate(body, inputs))(inputs)
+    if width > 1 and equation.primitive is primitives.scan_p:
         return _scan(equation, inputs, width)
-    results = [bind(equation, _lane(inputs, index)) for index in range(width)]
+    results = [bind(equation, _of_task(inputs, index)) for index in range(width)]
     return list(zip(*results, strict=True))
 
 
-def _is_a_barrier(checkpoint: dict[str, Any]) -> bool:
-    return checkpoint["differentiated"] and checkpoint["prevent_cse"] is not False
-
-
-def _scan(equation: JaxprEqn, inputs: list[Lanes], width: int) -> list[Lanes]:
+def _scan(equation: JaxprEqn, inputs: list[PerTask], width: int) -> list[PerTask]:
     body, params = equation.params["jaxpr"], equation.params
+    constants, carry, xs = scan_operands(equation, inputs)
+    carried = len(carry)
 
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(var.aval.shape == aval.shape for var, aval in zip(outer, inner, strict=True))
+    def widen(values: Sequence[PerTask]) -> list[PerTask]:
+        return [value * (width // len(value)) for value in values]
 
-    # The inputs are constants, carries and stacked values; JAX versions differ in how they say so.
-    carried, stacked = (
-        unstacked(equation.outvars, body.out_avals),
-        unstacked(equation.invars, body.in_avals),
-    )
-    constants, carry, xs = (
-        inputs[: stacked - carried],
-        inputs[stacked - carried : stacked],
-        inputs[stacked:],
-    )
-
-    def widen(values: Sequence[Lanes]) -> list[Lanes]:
-        return [lanes * (width // len(lanes)) for lanes in values]
-
-    def step(carry: list[Lanes], x: list[Lanes]) -> tuple[list[Lanes], list[Lanes]]:
+    def step(carry: list[PerTask], x: list[PerTask]) -> tuple[list[PerTask], list[PerTask]]:
         results = _evaluate(body, [*constants, *carry, *x])
         return widen(results[:carried]), results[carried:]
 

@@ -1,14 +1,95 @@
-"""All the rewrites that make a model fast on the CPU, in their order."""
+"""The one place where tuning is applied.
 
-from collections.abc import Callable
-from typing import Any
+Which platform a program is for is known only when it is lowered. So an operation is swapped for a
+stand-in that picks its form then. A change of structure is traced in both forms, of which
+`lax.platform_dependent` lowers one.
+"""
 
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, primitives
+
+from metagrad._checks import PyTree
+from metagrad._cpu import tasks
 from metagrad._cpu.channels_last import with_channels_last
-from metagrad._cpu.convolution import with_tuned_convolutions
-from metagrad._cpu.flat_products import with_flat_products
-from metagrad._jaxpr.program import Program, trace
+from metagrad._cpu.convolution import tuned_convolution
+from metagrad._cpu.flat_products import tuned_product
+from metagrad._cpu.pooling import tuned_max_pool
+from metagrad._jaxpr.equations import checkpoint_of
+from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.rewrite import Rewriter, is_call_or_control_flow
+from metagrad._jaxpr.traits import Trait, is_platform_choice
+from metagrad.config import is_tuning
+
+Result = TypeVar("Result")
 
 
-def trace_tuned(fn: Callable[..., Any], *args: Any) -> Program:
-    """`trace`, for a model that is yet to be differentiated."""
-    return with_flat_products(with_tuned_convolutions(with_channels_last(trace(fn, *args), *args)))
+def tuned(run: Callable[[Program], Result], program: Program) -> Result:
+    """`run(program)`, with `program` in the form that suits the platform."""
+    if not is_tuning():
+        return run(program)
+    on_cpu, elsewhere = _forms(program)
+    if on_cpu is elsewhere:
+        return run(_with_stand_ins(program))
+    return lax.platform_dependent(
+        cpu=lambda: run(_with_stand_ins(on_cpu)), default=lambda: run(elsewhere)
+    )
+
+
+def tuned_tasks(
+    run: Callable[[Program, tasks.Form | None], PyTree], program: Program, count: int | None
+) -> PyTree:
+    """`run(program, form)`, where `form` is how a CPU should map `count` tasks, or None."""
+    if not is_tuning():
+        return run(program, None)
+    on_cpu, elsewhere = _forms(program)
+    form = tasks.choose(on_cpu, count)
+    if on_cpu is elsewhere and form.size is None:
+        return run(_with_stand_ins(program), form)
+    return lax.platform_dependent(
+        cpu=lambda: run(_with_stand_ins(on_cpu), form), default=lambda: run(elsewhere, None)
+    )
+
+
+def _forms(program: Program) -> tuple[Program, Program]:
+    """The program for a CPU, and for any other platform.
+
+    Choices within it are settled, so that no loop holds one and nested choices do not multiply.
+    """
+    if not program.has(Trait.PLATFORM_CHOICE):
+        return with_channels_last(program), program
+    return with_channels_last(_for_cpu(program)), _for_others(program)
+
+
+def _taking_branch(index: int) -> Rewriter:
+    def settle(equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
+        if not is_platform_choice(equation):
+            return None
+        branch = equation.params["branches"][index]
+        return [
+            equation.replace(
+                equation.invars[1:], None, primitives.closed_call_p, {"call_jaxpr": branch}
+            )
+        ]
+
+    return Rewriter(settle, is_call_or_control_flow)
+
+
+def _stand_in(equation: JaxprEqn, around: Jaxpr) -> Sequence[JaxprEqn] | None:
+    return (
+        tuned_convolution(equation) or tuned_max_pool(equation) or tuned_product(equation, around)
+    )
+
+
+def _may_hold_stand_ins(equation: JaxprEqn) -> bool:
+    # Under `jax_remat3` a policy is never asked about a primitive that is not JAX's own.
+    checkpoint = checkpoint_of(equation)
+    if checkpoint and checkpoint.policy and equation.primitive is not primitives.remat_p:
+        return False
+    return is_call_or_control_flow(equation)
+
+
+_for_cpu, _for_others = _taking_branch(0), _taking_branch(1)
+_with_stand_ins = Rewriter(_stand_in, _may_hold_stand_ins)

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax import lax
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import Primitive
 
-from metagrad._cpu.convolution import terms_per_entry
-from metagrad._jaxpr.program import Program, walk
+from metagrad._jaxpr.equations import inner_jaxprs, walk
+from metagrad._jaxpr.primitives import original_of
+from metagrad._jaxpr.program import Program
 
 _COSTLY_TERMS = 32  # a sum of this many terms is slower to redo than to store and reload
 
@@ -19,10 +20,10 @@ class Cost:
     """What one forward evaluation involves."""
 
     largest_bytes: int  # of any array that it makes, or that vmap would copy
+    total_bytes: int  # of all the arrays that it makes
     costly_bytes: int  # of all the results that `is_costly` picks
     largest_flops: int  # of any one operation
     operations: int  # that run, so counting each pass of a loop
-    recomputes: bool  # whether it holds a checkpoint
 
 
 def is_costly(primitive: Primitive, *avals: Any, **params: Any) -> bool:
@@ -32,32 +33,34 @@ def is_costly(primitive: Primitive, *avals: Any, **params: Any) -> bool:
 
 def measure(program: Program) -> Cost:
     """Walk over every operation of `program`."""
-    largest_bytes = costly_bytes = largest_flops = operations = 0
-    recomputes = False
+    largest_bytes = total_bytes = costly_bytes = largest_flops = operations = 0
     for equation, repeats in walk(program.code.jaxpr):
         operations += repeats
-        recomputes |= equation.primitive is primitives.remat_p
-        terms = _terms(equation.primitive, [var.aval for var in equation.invars], equation.params)
+        original = original_of(equation)
+        terms = _terms(original.primitive, [var.aval for var in original.invars], original.params)
         # Under vmap, a cond copies its operands once per task.
-        copied = equation.invars if equation.primitive is primitives.cond_p else []
+        copied = equation.invars if equation.primitive is lax.cond_p else []
         for result in (*equation.outvars, *copied):
             aval: Any = result.aval
             if not hasattr(aval, "dtype") or not isinstance(aval.size, int):
                 continue  # a token, or a symbolic shape
             size = aval.size * aval.dtype.itemsize
             largest_bytes = max(largest_bytes, size)
+            total_bytes += 0 if inner_jaxprs(equation) else repeats * size
             largest_flops = max(largest_flops, 2 * terms * aval.size)
             costly_bytes += repeats * size * (terms >= _COSTLY_TERMS)
-    return Cost(largest_bytes, costly_bytes, largest_flops, operations, recomputes)
+    return Cost(largest_bytes, total_bytes, costly_bytes, largest_flops, operations)
 
 
 def _terms(primitive: Primitive, avals: Sequence[Any], params: dict[str, Any]) -> int:
     """How many terms are summed for each entry of the result."""
     if primitive is lax.dot_general_p:
-        axes = params["dimension_numbers"][0][0]
+        summed, axes = avals[0], params["dimension_numbers"][0][0]
+    elif primitive is lax.conv_general_dilated_p:
+        summed, axes = avals[1], params["dimension_numbers"].rhs_spec[1:]
     elif primitive is lax.reduce_sum_p:
-        axes = params["axes"]
+        summed, axes = avals[0], params["axes"]
     else:
-        return terms_per_entry(primitive, params)
-    terms = math.prod(avals[0].shape[axis] for axis in axes)
+        return 1
+    terms = math.prod(summed.shape[axis] for axis in axes)
     return terms if isinstance(terms, int) else 1

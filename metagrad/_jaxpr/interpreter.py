@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+
+from metagrad._jaxpr.equations import opened
 
 
 def interpret(
@@ -16,14 +19,16 @@ def interpret(
 ) -> list[Any]:
     """Run an open or closed jaxpr by `apply(equation, operands)`. `lift` wraps its constants."""
     constants = map(lift, getattr(jaxpr, "consts", ()))
-    jaxpr = jaxpr if isinstance(jaxpr, Jaxpr) else jaxpr.jaxpr
+    jaxpr = opened(jaxpr)
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
     def read(atom: Any) -> Any:
         return lift(atom.val) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        with jax.named_scope(str(equation.source_info.name_stack)), equation.ctx.manager:
+        names = source_info_util.current_name_stack() + equation.source_info.name_stack
+        source = source_info_util.user_context(equation.source_info.traceback, name_stack=names)
+        with source, equation.ctx.manager:
             results = apply(equation, list(map(read, equation.invars)))
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))

@@ -14,13 +14,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Literal
 
 from metagrad._checks import PyTree
+from metagrad._jaxpr.equations import body_of
 from metagrad._jaxpr.interpreter import bind, interpret, retyped
 from metagrad._jaxpr.program import Program
 
-# Only values are wanted, so these wrappers can go.
-_CALLS = frozenset(
-    {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2"}
-)
 # These read or write bit patterns, or call code that was written for one dtype.
 _AS_TRACED = frozenset(
     {"bitcast_convert_type", "ffi_call", "io_callback", "pallas_call", "pure_callback"}
@@ -29,8 +26,8 @@ _AS_TRACED = frozenset(
 
 def in_float64(program: Program, *args: PyTree) -> PyTree:
     """`program(*args)`, with every real floating-point value in float64."""
-    results = _run(program.code.jaxpr, [*program.closure, *jax.tree.leaves(args)])
-    return jax.tree.unflatten(jax.tree.structure(program.outputs), results)
+    results = _run(program.code.jaxpr, program.inputs(*args))
+    return program.result(results)
 
 
 def _run(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
@@ -48,8 +45,8 @@ def _widened(atom: Any, value: Any) -> Any:
 def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     name, params = equation.primitive.name, equation.params
     operands = list(map(_widened, equation.invars, operands))
-    if name in _CALLS:
-        return _run(params.get("jaxpr") or params["call_jaxpr"], operands)
+    if (body := body_of(equation)) is not None:  # only values are wanted, so a rule can go
+        return _run(body, operands)
     if name not in _AS_TRACED:
         params = {key: retyped(value, _wider, _run) for key, value in params.items()}
     elif any(jnp.issubdtype(x.dtype, jnp.floating) for x in operands):

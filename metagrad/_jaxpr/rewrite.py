@@ -2,52 +2,61 @@
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
-from metagrad._jaxpr.program import Code, Program
+from metagrad._jaxpr.equations import called, calling, checkpoint_of, opened
+from metagrad._jaxpr.program import Program
 
-# Other primitives hold jaxprs too (reducers, kernels), but those must stay as they are.
-_CONTAINERS = frozenset(
-    {
-        "checkpoint",
-        "closed_call",
-        "cond",
-        "custom_jvp_call",
-        "custom_vjp_call",
-        "jit",
-        "remat2",
-        "scan",
-        "shard_map",
-        "while",
-    }
-)
+# From an equation and the jaxpr around it, the equations that stand for it, or None to keep it.
+Rule: TypeAlias = Callable[[JaxprEqn, Jaxpr], Sequence[JaxprEqn] | None]
+
+
+def is_control_flow(equation: JaxprEqn) -> bool:
+    """Whether it runs other code, and has that code's derivatives."""
+    loops = primitives.cond_p, primitives.scan_p, primitives.while_p
+    is_mapped = equation.primitive.name == "shard_map"
+    return equation.primitive in loops or is_mapped or called(equation) is not None
+
+
+def is_call_or_control_flow(equation: JaxprEqn) -> bool:
+    """The same, or a call with a custom derivative. Reducers and kernels must stay as they are."""
+    return is_control_flow(equation) or "call_jaxpr" in equation.params
 
 
 class Rewriter:
-    """Applies `rule`, which returns the equations that stand for one, or None to keep it."""
+    """Applies `rule` to each equation, and within those that it `enters`."""
 
-    def __init__(self, rule: Callable[[JaxprEqn], Sequence[JaxprEqn] | None]) -> None:
-        self._rule = rule
+    def __init__(self, rule: Rule, enters: Callable[[JaxprEqn], bool] = is_control_flow) -> None:
+        self._rule, self._enters = rule, enters
         # JAX caches by a jaxpr's identity, so the same nested jaxpr must give the same result.
         # None marks an unchanged one, which as a value would keep its own key alive.
         self._done: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     def __call__(self, program: Program) -> Program:
-        code = program.code
-        return Program(program.closure, Code(self._open(code.jaxpr), code.outputs, code.origin))
+        return program.with_jaxpr(self._open(program.code.jaxpr))
 
     def _open(self, jaxpr: Jaxpr) -> Jaxpr:
-        equations = [new for old in jaxpr.eqns for new in self._equation(old)]
+        equations = [new for old in jaxpr.eqns for new in self.rewritten(old, jaxpr)]
         return jaxpr if _identical(equations, jaxpr.eqns) else jaxpr.replace(eqns=equations)
 
-    def _equation(self, equation: JaxprEqn) -> Sequence[JaxprEqn]:
-        if equation.primitive.name in _CONTAINERS:
-            params = {name: self._param(value) for name, value in equation.params.items()}
-            if not _identical(list(params.values()), list(equation.params.values())):
-                equation = equation.replace(params=params)
-        return self._rule(equation) or [equation]
+    def rewritten(self, equation: JaxprEqn, around: Jaxpr) -> Sequence[JaxprEqn]:
+        """The equations that stand for one."""
+        if self._enters(equation):
+            equation = self._within(equation)
+        return self._rule(equation, around) or [equation]
+
+    def _within(self, equation: JaxprEqn) -> JaxprEqn:
+        checkpoint = checkpoint_of(equation)
+        if checkpoint and "jaxpr" not in equation.params:  # under `jax_remat3`
+            body = self._param(checkpoint.jaxpr)
+            if body is checkpoint.jaxpr:
+                return equation
+            return calling(equation, checkpoint.wrap(jaxpr_as_fun(body)))
+        params = {name: self._param(value) for name, value in equation.params.items()}
+        is_same = _identical(list(params.values()), list(equation.params.values()))
+        return equation if is_same else equation.replace(params=params)
 
     def _param(self, value: Any) -> Any:
         if type(value) is tuple:  # the branches of a cond
@@ -56,7 +65,7 @@ class Rewriter:
         if not isinstance(value, Jaxpr | ClosedJaxpr):
             return value
         if value not in self._done:
-            inner = value if isinstance(value, Jaxpr) else value.jaxpr
+            inner = opened(value)
             new: Any = self._open(inner)
             if new is inner:
                 new = None

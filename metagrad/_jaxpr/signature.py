@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
-_CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
 _tokens: dict[int, object] = {}
 
 
@@ -59,4 +58,4 @@ def _param(equation: JaxprEqn, value: Any, origin: Hashable) -> Hashable:
         inner: Any = getattr(value, "jaxpr", value)
         return value if getattr(value, "consts", None) else signature(inner, origin)
     is_rule = callable(value) or hasattr(value, "call_wrapped")
-    return origin if is_rule and equation.primitive.name in _CUSTOM_RULES else value
+    return origin if is_rule and "call_jaxpr" in equation.params else value

@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-forward_only_p = Primitive("forward_mode_only")
+from metagrad._jaxpr.primitives import define
+
+forward_only_p = define("forward_mode_only", lambda x, reason: x, lambda x, reason: x)
 
 
 def forward_only(x: jax.Array, reason: str) -> jax.Array:
@@ -20,8 +21,5 @@ def _refuse_transpose(cotangent: Any, x: Any, *, reason: str) -> list[None]:
     raise ValueError(reason)
 
 
-forward_only_p.def_impl(lambda x, reason: x)
-forward_only_p.def_abstract_eval(lambda x, reason: x)
-mlir.register_lowering(forward_only_p, lambda ctx, x, reason: [x])
 batching.defvectorized(forward_only_p)
 ad.deflinear2(forward_only_p, _refuse_transpose)

@@ -16,7 +16,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from metagrad._jaxpr.arrays import mapped_first
+from metagrad._jaxpr.primitives import define
 from metagrad._jaxpr.program import Code, Program, trace
+from metagrad._jaxpr.traits import OF_PRIMITIVE, Trait
 
 Receiver = Callable[..., None]
 
@@ -32,18 +34,14 @@ def on_backward(rule: Program, leaves: Sequence[Any], *, per_element: bool) -> l
     )
 
 
-def has_hooks(program: Program) -> bool:
-    """Whether `program` calls `on_backward`, at any depth."""
-    return program.uses(_primal_p.name)
-
-
 def _identity(name: str) -> Primitive:
     """A primitive that returns its operands after the first `split`, which are a closure."""
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    primitive.def_impl(lambda *args, split, **_: [jnp.asarray(x) for x in args[split:]])
-    primitive.def_abstract_eval(lambda *args, split, **_: list(args[split:]))
-    mlir.register_lowering(primitive, lambda ctx, *args, split, **_: list(args[split:]))
+    primitive = define(
+        name,
+        lambda *args, split, **_: [jnp.asarray(x) for x in args[split:]],
+        lambda *args, split, **_: list(args[split:]),
+        several=True,
+    )
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch_identity, primitive)
     return primitive
 
@@ -68,6 +66,7 @@ def _batch_identity(
 
 _primal_p = _identity("hook")
 _tangent_p = _identity("hook_tangent")
+OF_PRIMITIVE[_primal_p] = Trait.HOOK
 
 
 def _primal_jvp(

@@ -5,27 +5,13 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-Arrays: TypeAlias = Sequence[jax.Array]
+from metagrad._jaxpr.arrays import Arrays
+from metagrad._jaxpr.primitives import define
+from metagrad._jaxpr.slopes import live, push
+
 LinearMap: TypeAlias = Callable[[Arrays, Arrays], Arrays]  # (point, vector) -> vector
-
-
-def is_live(tangent: Any) -> bool:
-    """Whether a tangent may be other than zero."""
-    return not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.float0
-
-
-def substitute(values: Arrays, positions: Sequence[int], replacements: Arrays) -> list[jax.Array]:
-    """`values` with those at `positions` replaced."""
-    changed = dict(zip(positions, replacements, strict=True))
-    return [changed.get(i, value) for i, value in enumerate(values)]
-
-
-_linear_p = Primitive("linear_map")
-_linear_p.multiple_results = True
 
 
 def linear_map(
@@ -35,37 +21,31 @@ def linear_map(
 
     A part of the cotangent that is known to be zero is None.
     """
-    return _linear_p.bind(
+    return linear_map_p.bind(
         *point, *vector, apply=apply, transpose=transpose, split=len(point), avals=tuple(avals)
     )
 
 
-def _linear_impl(*args: jax.Array, apply: LinearMap, split: int, **_: Any) -> Arrays:
+def _run(*args: jax.Array, apply: LinearMap, split: int, **_: Any) -> Arrays:
     return apply(args[:split], args[split:])
 
 
-def _linear_jvp(args: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Arrays, Arrays]:
+def _jvp(args: Arrays, tangents: Sequence[Any], **params: Any) -> tuple[Arrays, Arrays]:
     # Higher orders see through the primitive: they are exact, and save no memory.
-    moving = [i for i, tangent in enumerate(tangents) if is_live(tangent)]
-    return jax.jvp(
-        lambda chosen: _linear_impl(*substitute(args, moving, chosen), **params),
-        ([args[i] for i in moving],),
-        ([tangents[i] for i in moving],),
-    )
+    return push(lambda args: _run(*args, **params), args, live(tangents))
 
 
-def _linear_transpose(
+def _transpose(
     cotangents: Sequence[Any], *args: Any, transpose: LinearMap, split: int, **_: Any
 ) -> list[jax.Array | None]:
-    given: Any = [c if is_live(c) else None for c in cotangents]
-    if all(c is None for c in given):
+    if not (given := live(cotangents)):
         return [None] * len(args)
-    results = transpose(args[:split], given)
-    linear = zip(args[split:], results, strict=True)
+    vector: Any = [given.get(i) for i in range(len(cotangents))]
+    linear = zip(args[split:], transpose(args[:split], vector), strict=True)
     return [None] * split + [result if ad.is_undefined_primal(x) else None for x, result in linear]
 
 
-def _linear_batched(
+def _batched(
     args: Arrays,
     axes: Sequence[int | None],
     *,
@@ -91,9 +71,7 @@ def _linear_batched(
     return results, [0] * len(avals)
 
 
-_linear_p.def_impl(_linear_impl)
-_linear_p.def_abstract_eval(lambda *args, avals, **_: list(avals))
-mlir.register_lowering(_linear_p, mlir.lower_fun(_linear_impl, multiple_results=True))
-ad.primitive_jvps[_linear_p] = _linear_jvp
-ad.primitive_transposes[_linear_p] = _linear_transpose
-batching.primitive_batchers[_linear_p] = _linear_batched
+linear_map_p = define("linear_map", _run, lambda *args, avals, **_: list(avals), several=True)
+ad.primitive_jvps[linear_map_p] = _jvp
+ad.primitive_transposes[linear_map_p] = _transpose
+batching.primitive_batchers[linear_map_p] = _batched

@@ -1,77 +1,74 @@
-"""A gradient whose own backward pass is a forward-over-reverse Hessian product.
+"""A gradient whose own backward pass is reverse mode over forward mode.
 
-For `g = grad_p f(p, c)` and a cotangent `v`, symmetry of second derivatives gives
-`v . dg/d(p, c) = d/dt grad_(p, c) f(p + t v, c)`. The right side is a `jvp`, which stores nothing
-of the inner backward pass (Kemaev et al. 2025, arXiv 2505.00793).
+For `g = grad_p f(p, c)` and a cotangent `v`, `v . g` is the slope of `f` along `v`, which a `jvp`
+gives with no inner backward pass. So the backward pass of `g` is the gradient of that slope, and
+stores what one checkpointed gradient does. Kemaev et al. (2025, arXiv 2505.00793) nest the modes
+the other way round, which needs a symmetric Hessian and so is wrong for a surrogate gradient.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
+from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from metagrad._checks import PyTree
-from metagrad._jaxpr.program import Program, trace
+from metagrad._jaxpr.arrays import Arrays, zeros_of
+from metagrad._jaxpr.equations import checkpoint_of
+from metagrad._jaxpr.program import Code, Program, trace
 from metagrad._jaxpr.rewrite import Rewriter
-from metagrad._rules.custom_rule import Tangents, with_rule
-from metagrad._rules.linear_map import Arrays, LinearMap, linear_map, substitute
+from metagrad._jaxpr.slopes import Sparse, gradient, pull, push
+from metagrad._rules.custom_rule import Derivative, with_backward_pass
 
 
-def mixed_mode_grad(fn: Callable[[PyTree], jax.Array]) -> Callable[[PyTree], PyTree]:
-    """`jax.grad(fn)`, for a function that may close over values being differentiated."""
+def mixed_mode_gradient(loss: Program, params: PyTree) -> tuple[PyTree, PyTree]:
+    """`loss(params)`, and the gradient of its first leaf."""
+    inputs, count = loss.inputs(params), len(jax.tree.leaves(loss.outputs))
+    trained = range(len(loss.closure), len(inputs))
+    blank = Program([], loss.code)  # the rule must not hold on to the closure
 
-    def gradient(params: PyTree) -> PyTree:
-        program = trace(fn, params)
-        code, start = program.code, len(program.closure)
-        leaves, structure = jax.tree.flatten(params)
-        inputs = [*program.closure, *leaves]
-        trained = range(start, len(inputs))
+    def with_gradient(code: Code, inputs: Arrays) -> Arrays:
+        results, grads = gradient(code, inputs, trained)
+        return [*results, *grads]
 
-        def partial_grad(point: Arrays, wanted: Sequence[int]) -> Arrays:
-            def value(chosen: Arrays) -> jax.Array:
-                moved = substitute(point, wanted, chosen)
-                return Program(moved[:start], code)(moved[start:])
+    def backward(inputs: Arrays, _: None, cotangents: Sparse, wanted: list[int]) -> Sparse:
+        given = {i: c for i, c in cotangents.items() if i < count}
+        # All parameters move, so that the `jvp` uses up just the rules that the gradient did.
+        direction = {
+            i: cotangents.get(count + n, zeros_of(inputs[i])) for n, i in enumerate(trained)
+        }
 
-            return jax.grad(value)([point[i] for i in wanted])
+        def with_slope(inputs: Arrays) -> Arrays:
+            results, slopes = push(blank.code, inputs, direction)
+            return [*results, slopes[0]]
 
-        def hessian_block(rows: Sequence[int], columns: Sequence[int]) -> LinearMap:
-            def product(point: Arrays, vector: Arrays) -> Arrays:
-                pairs = zip(columns, vector, strict=True)
-                return jax.jvp(
-                    lambda chosen: partial_grad(substitute(point, columns, chosen), rows),
-                    ([point[i] for i in columns],),
-                    ([jnp.zeros_like(point[i]) if v is None else v for i, v in pairs],),
-                )[1]
+        program = _with_checkpointed_scans(trace(with_slope, list(inputs)))
+        given[count] = jnp.ones_like(program.outputs[count])
+        return pull(program, inputs, wanted, given)[1]
 
-            return product
+    def derive(inputs: Arrays, wanted: list[int]) -> Derivative:
+        # Only now is memory at stake: training that is not differentiated recomputes nothing.
+        lean = functools.partial(with_gradient, _with_checkpointed_scans(blank).code)
+        return Derivative(
+            results=with_backward_pass(lean, derive, inputs),
+            reached=[*blank.code.reached_from(wanted), *range(count, count + len(trained))],
+            backward=functools.partial(backward, wanted=wanted),
+        )
 
-        def rule(point: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-            moving = list(tangents)
-            pushed = linear_map(
-                hessian_block(trained, moving),
-                hessian_block(moving, trained),
-                point,
-                list(tangents.values()),
-                [jax.typeof(point[i]).to_tangent_aval() for i in trained],
-            )
-            return grads(point), dict(enumerate(pushed))
-
-        grads = with_rule(lambda point: partial_grad(point, trained), rule)
-        return jax.tree.unflatten(structure, grads(inputs))
-
-    return gradient
+    found = with_backward_pass(functools.partial(with_gradient, loss.code), derive, inputs)
+    return loss.result(found[:count]), jax.tree.unflatten(jax.tree.structure(params), found[count:])
 
 
-def _checkpoint_body(equation: JaxprEqn) -> Sequence[JaxprEqn] | None:
+def _checkpoint_body(equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
     """Make a scanned model store one carry per layer, unless its author has seen to that."""
     if equation.primitive is not primitives.scan_p or equation.effects:
         return None
     body = equation.params["jaxpr"]
-    if any(inner.primitive is primitives.remat_p for inner in body.eqns):
+    if any(map(checkpoint_of, body.eqns)):
         return None
     recomputed = jax.make_jaxpr(jax.checkpoint(jaxpr_as_fun(body), prevent_cse=False))
     return [equation.replace(params=equation.params | {"jaxpr": recomputed(*body.in_avals)})]
 
 
-with_checkpointed_scans = Rewriter(_checkpoint_body)
+_with_checkpointed_scans = Rewriter(_checkpoint_body)

@@ -6,7 +6,7 @@ rules for the outer mesh. So derivatives are taken outside, as further programs,
 retyped and run inside.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
@@ -14,10 +14,13 @@ from jax.extend.core import JaxprEqn, primitives
 from jax.sharding import NamedSharding, PartitionSpec, get_abstract_mesh, use_abstract_mesh
 
 from metagrad._checks import PyTree
+from metagrad._jaxpr.arrays import Arrays
+from metagrad._jaxpr.equations import body_of
 from metagrad._jaxpr.interpreter import bind, interpret, retyped
-from metagrad._jaxpr.program import Program, trace
-from metagrad._rules.custom_rule import Tangents, with_rule
-from metagrad._rules.linear_map import Arrays, linear_map, substitute
+from metagrad._jaxpr.program import trace
+from metagrad._jaxpr.slopes import Sparse, pull, push
+from metagrad._rules.custom_rule import Derivative, with_backward_pass
+from metagrad._rules.linear_map import linear_map_p
 
 ShardMap: TypeAlias = Callable[[Callable[[Arrays, Arrays], Arrays], Arrays, Arrays], Arrays]
 
@@ -42,54 +45,37 @@ def per_device(
         program = trace(fn, jax.tree.map(share, rows))
     code, start = program.code, len(program.closure)
 
-    def local(inputs: Arrays) -> Arrays:
-        return jax.tree.leaves(Program(list(inputs[:start]), code)(inputs[start:]))
-
     def plain(inputs: Arrays) -> Arrays:
         def run(shared: Arrays, rows: Arrays) -> Arrays:
             return _run_here(mesh, code.jaxpr, [*shared, *rows])
 
         return shard_map(run, inputs[:start], inputs[start:])
 
-    def rule(inputs: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        live = list(tangents)
-        varying, shared = program.reached_from(live), sum(i < start for i in live)
+    def of_rows(tangents: Sparse) -> Sparse:
+        return {i: tangent for i, tangent in tangents.items() if i >= start}
 
-        def near(point: Arrays, rows: Arrays, wanted: Sequence[int]) -> tuple[Any, Arrays]:
-            """Some of one device's results as a function of its live inputs, and those inputs."""
-            own = [*point[:start], *rows]
+    def derive(inputs: Arrays, wanted: list[int]) -> Derivative:
+        reached = code.reached_from(wanted)
 
-            def moved(chosen: Arrays) -> Arrays:
-                results = local(substitute(own, live, chosen))
-                return [results[i] for i in wanted]
+        def forward(inputs: Arrays, _: None, tangents: Sparse) -> Sparse:
+            def local(share: tuple[Arrays, Sparse]) -> Sparse:
+                _, pushed = push(code, [*inputs[:start], *share[0]], tangents | share[1])
+                return {i: pushed[i] for i in reached}
 
-            return moved, [own[i] for i in live]
+            return spread(local, (inputs[start:], of_rows(tangents)))
 
-        def apply(point: Arrays, vector: Arrays) -> Arrays:
-            def push(rows: tuple[Arrays, Arrays]) -> Arrays:
-                moved, at = near(point, rows[0], varying)
-                return jax.jvp(moved, (at,), ([*vector[:shared], *rows[1]],))[1]
+        def backward(inputs: Arrays, _: None, cotangents: Sparse) -> Sparse:
+            def local(share: tuple[Arrays, Sparse]) -> Sparse:
+                _, grads = pull(code, [*inputs[:start], *share[0]], wanted, share[1])
+                return {i: grad[None] for i, grad in grads.items() if i < start} | of_rows(grads)
 
-            return spread(push, (point[start:], vector[shared:]))
+            grads = spread(local, (inputs[start:], cotangents))
+            return {i: grad.sum(0) for i, grad in grads.items() if i < start} | of_rows(grads)
 
-        def transpose(point: Arrays, cotangents: Sequence[Any]) -> Arrays:
-            given = {i: c for i, c in zip(varying, cotangents, strict=True) if c is not None}
+        results = with_backward_pass(plain, derive, inputs)
+        return Derivative(results, reached, backward, forward=forward)
 
-            def pull(rows: tuple[Arrays, Arrays]) -> tuple[Arrays, Arrays]:
-                (grads,) = jax.vjp(*near(point, rows[0], list(given)))[1](rows[1])
-                return [grad[None] for grad in grads[:shared]], grads[shared:]
-
-            parts, of_rows = spread(pull, (point[start:], list(given.values())))
-            return [*(part.sum(0) for part in parts), *of_rows]
-
-        results = on_devices(inputs)
-        types = [jax.typeof(results[i]).to_tangent_aval() for i in varying]
-        pushed = linear_map(apply, transpose, inputs, list(tangents.values()), types)
-        return results, dict(zip(varying, pushed, strict=True))
-
-    on_devices: Callable[[Arrays], Arrays] = with_rule(plain, rule)
-    results = on_devices([*program.closure, *jax.tree.leaves(rows)])
-    return jax.tree.unflatten(jax.tree.structure(program.outputs), results)
+    return program.result(with_backward_pass(plain, derive, program.inputs(rows)))
 
 
 def _run_here(traced_under: Any, jaxpr: Any, inputs: Arrays) -> Arrays:
@@ -102,15 +88,17 @@ def _run_here(traced_under: Any, jaxpr: Any, inputs: Arrays) -> Arrays:
         return NamedSharding(mesh, value.spec) if isinstance(value, NamedSharding) else value
 
     def apply(equation: JaxprEqn, operands: list[Any]) -> Arrays:
-        params = equation.params
-        if equation.primitive.name == "linear_map":  # its function is not traced yet
+        params, is_call = equation.params, equation.primitive is not primitives.remat_p
+        with use_abstract_mesh(traced_under):
+            body = body_of(equation) if is_call else None  # only values are wanted here
+        if equation.primitive is linear_map_p:  # its function is not traced yet
             avals = [move(jax.typeof(x), traced_under) for x in operands]
             with use_abstract_mesh(traced_under):
                 inner = jax.make_jaxpr(lambda *args: equation.primitive.impl(*args, **params))
-                params = {"jaxpr": inner(*avals)}
+                body = inner(*avals)
         with use_abstract_mesh(here):
-            if params is not equation.params or equation.primitive is primitives.jit_p:
-                return run(params["jaxpr"], operands)
+            if body is not None:
+                return run(body, operands)
             return bind(equation, operands, **{k: retyped(v, move, run) for k, v in params.items()})
 
     def run(jaxpr: Any, inputs: Arrays) -> Arrays:

@@ -16,10 +16,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from metagrad._checks import PyTree
-from metagrad._jaxpr.program import Program, row_at, row_shapes, trace, zeros_of
-from metagrad._rules.custom_rule import Tangents, with_rule
+from metagrad._jaxpr.arrays import Arrays, row_at, row_shapes, zeros_of
+from metagrad._jaxpr.program import Code, Program, trace
+from metagrad._jaxpr.slopes import Sparse, pull
+from metagrad._rules.custom_rule import Derivative, with_backward_pass
 from metagrad._rules.forward_only import forward_only
-from metagrad._rules.linear_map import Arrays, linear_map, substitute
 
 _Advance: TypeAlias = Callable[[jax.Array, Arrays, PyTree], tuple[Arrays, PyTree]]
 
@@ -52,48 +53,31 @@ def binomial_scan(
     def plain(inputs: Arrays) -> Arrays:
         return scan_of(inputs).plainly(inputs[start : carried.stop])
 
-    def rule(inputs: Arrays, tangents: Tangents) -> tuple[Arrays, Tangents]:
-        live = list(tangents)
-        moving, varying = _spread(program, live, carried)
-        inputs = substitute(inputs, moving, [forward_only(inputs[i], refusal) for i in moving])
+    def derive(inputs: Arrays, wanted: list[int]) -> Derivative:
+        live, reached = _spread(code, wanted, carried)
+        inputs = [forward_only(x, refusal) if i in live else x for i, x in enumerate(inputs)]
         results, stack = scan_of(inputs).storing(inputs[start : carried.stop], slots)
-        stored, layout = jax.tree.flatten(stack)
-        count = len(inputs)
 
-        def apply(point: Arrays, vector: Arrays) -> Arrays:
-            def moved(chosen: Arrays) -> Arrays:
-                results = plain(substitute(point[:count], live, chosen))
-                return [results[i] for i in varying]
+        def backward(inputs: Arrays, stack: _Stack, cotangents: Sparse) -> Sparse:
+            grads = scan_of(inputs).backward(stack, live, cotangents)
+            return {i: forward_only(grads[i], refusal) for i in wanted}
 
-            return jax.jvp(moved, ([point[i] for i in live],), (list(vector),))[1]
+        return Derivative(results, reached, backward, saved=stack)
 
-        def transpose(point: Arrays, cotangents: Sequence[Any]) -> Arrays:
-            given = {i: c for i, c in zip(varying, cotangents, strict=True) if c is not None}
-            stack = jax.tree.unflatten(layout, point[count:])
-            grads = scan_of(point[:count]).backward(stack, moving, given)
-            return [forward_only(grads[i], refusal) for i in live]
-
-        types = [jax.typeof(results[i]).to_tangent_aval() for i in varying]
-        pushed = linear_map(
-            apply, transpose, [*inputs, *stored], [tangents[i] for i in live], types
-        )
-        return results, dict(zip(varying, pushed, strict=True))
-
-    leaves = map(jnp.asarray, jax.tree.leaves((carry, xs)))
-    results = with_rule(plain, rule)([*program.closure, *leaves])
-    return jax.tree.unflatten(jax.tree.structure(program.outputs), results)
+    inputs = program.inputs(jax.tree.map(jnp.asarray, (carry, xs)))
+    return program.result(with_backward_pass(plain, derive, inputs))
 
 
-def _spread(program: Program, live: Sequence[int], carried: range) -> tuple[list[int], list[int]]:
+def _spread(step: Code, wanted: Sequence[int], carried: range) -> tuple[list[int], list[int]]:
     """The inputs and the results of a step that have a derivative at some step of the loop."""
-    moving = set(live)
+    live = set(wanted)
     while True:
-        reached = program.reached_from(moving)
+        reached = step.reached_from(live)
         handed_on = {carried[i] for i in reached if i < len(carried)}
-        if handed_on <= moving:
-            varying = {*reached, *(i - carried.start for i in moving if i in carried)}
-            return sorted(moving), sorted(varying)
-        moving |= handed_on
+        if handed_on <= live:
+            varying = {*reached, *(i - carried.start for i in live if i in carried)}
+            return sorted(live), sorted(varying)
+        live |= handed_on
 
 
 @jax.tree_util.register_dataclass
@@ -177,9 +161,9 @@ class _Scan:
         return jax.tree.leaves(advance(self.steps - 1, stack.carry, outputs)), stack
 
     def backward(
-        self, stack: _Stack, moving: Sequence[int], cotangents: dict[int, jax.Array]
+        self, stack: _Stack, live: Sequence[int], cotangents: dict[int, jax.Array]
     ) -> dict[int, jax.Array]:
-        """From the cotangents of some results, those of the `moving` inputs, both by position."""
+        """From the cotangents of some results, those of the `live` inputs, both by position."""
         closure, start, width = self.body.closure, len(self.body.closure), len(stack.carry)
 
         def advance(index: jax.Array, carry: Arrays, _: None) -> tuple[Arrays, None]:
@@ -188,24 +172,17 @@ class _Scan:
         def reverse(running: Any, of_outputs: dict[int, jax.Array]) -> Any:
             stack, sums, of_carry = running
             inputs = [*closure, *stack.carry, *row_at(self.xs, stack.position)]
-            given = of_carry | of_outputs
-
-            def moved(chosen: dict[int, jax.Array]) -> dict[int, jax.Array]:
-                point = substitute(inputs, list(chosen), list(chosen.values()))
-                results = jax.tree.leaves(Program(point[:start], self.body.code)(point[start:]))
-                return {i: results[i] for i in given}
-
-            (grads,) = jax.vjp(moved, {i: inputs[i] for i in moving})[1](given)
+            _, grads = pull(self.body.code, inputs, live, of_carry | of_outputs)
             sums = {i: total + grads.pop(i) for i, total in sums.items()}
             of_carry = {i: grads.pop(start + i) for i in of_carry}
             stack, _ = stack.popped().moved_to(stack.position - 1, advance, None)
             return (stack, sums, of_carry), grads
 
-        sums = {i: jnp.zeros_like(closure[i]) for i in moving if i < start}
+        sums = {i: jnp.zeros_like(closure[i]) for i in live if i < start}
         of_carry = {
             i: cotangents[i] if i in cotangents else jnp.zeros_like(leaf)
             for i, leaf in enumerate(stack.carry)
-            if start + i in moving
+            if start + i in live
         }
         of_outputs = {i: cotangent for i, cotangent in cotangents.items() if i >= width}
         (_, sums, of_carry), of_xs = lax.scan(

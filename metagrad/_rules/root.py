@@ -1,22 +1,20 @@
 """An identity whose derivative is that of a root, by the implicit function theorem.
 
-It is a primitive because a `custom_jvp` loses its rule at second order through `scan`, and the
-derivative would then be wrong without a sign.
+It maps its programs before they are differentiated, since the derivative of a `custom_vjp` in them
+cannot be mapped.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
 from metagrad._checks import PyTree
+from metagrad._jaxpr.primitives import define
 from metagrad._jaxpr.program import Program, trace
-from metagrad._rules.linear_map import is_live
-
-_root_p = Primitive("root")
-_root_p.multiple_results = True
+from metagrad._jaxpr.slopes import live, push, with_zeros
+from metagrad._jaxpr.traits import OF_PRIMITIVE, Trait
 
 
 def as_root(condition: Program, solve: Program, point: PyTree) -> PyTree:
@@ -36,15 +34,9 @@ def _point(*args: Any, layout: Any) -> list[Any]:
 def _root_jvp(args: Sequence[Any], tangents: Sequence[Any], *, layout: Any) -> tuple[Any, Any]:
     condition, solve, _ = jax.tree.unflatten(layout, args)
     point = _root_p.bind(*args, layout=layout)  # so that higher orders see it move
-    live = {i: t for i, t in enumerate(tangents[: len(condition.closure)]) if is_live(t)}
-    if not live:
-        return point, [ad.Zero(jax.typeof(leaf).to_tangent_aval()) for leaf in point]
-
-    def moved_condition(moved: dict[int, jax.Array]) -> list[jax.Array]:
-        closure = [moved.get(i, value) for i, value in enumerate(condition.closure)]
-        return jax.tree.leaves(Program(closure, condition.code)(point))
-
-    _, drift = jax.jvp(moved_condition, ({i: args[i] for i in live},), (live,))
+    if not (given := live(tangents[: len(condition.closure)])):
+        return point, with_zeros(point, {})
+    _, drift = push(condition.code, condition.inputs(point), given)
     return point, jax.tree.leaves(solve(point, [-leaf for leaf in drift]))
 
 
@@ -64,8 +56,7 @@ def _root_batched(
     return as_root(condition, solve, point), [0] * len(point)
 
 
-_root_p.def_impl(_point)
-_root_p.def_abstract_eval(_point)
-mlir.register_lowering(_root_p, mlir.lower_fun(_point, multiple_results=True))
+_root_p = define("root", _point, _point, several=True)
+OF_PRIMITIVE[_root_p] = Trait.ROOT
 ad.primitive_jvps[_root_p] = _root_jvp
 batching.primitive_batchers[_root_p] = _root_batched

@@ -8,7 +8,7 @@ The rules follow three conventions:
 - No intermediate is a higher inverse power than the value itself (`y**-2`, `x**-1.5`), because
   those overflow on a tiny second moment.
 
-They are primitives since a `custom_jvp` loses its rule at second order through `scan`.
+They are primitives so that every order keeps to these rules, and so that the linear ones transpose.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,11 +18,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import source_info_util
-from jax.extend.core import JaxprEqn, Literal, Primitive, Var, no_effects
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Primitive, Var, no_effects
+from jax.interpreters import ad, batching
 
-from metagrad._jaxpr.rewrite import Rewriter
+from metagrad._jaxpr.primitives import define
+from metagrad._jaxpr.rewrite import Rewriter, is_call_or_control_flow
 from metagrad._rules.forward_only import forward_only_p
 
 Array = jax.Array
@@ -30,10 +30,8 @@ Array = jax.Array
 
 def _elementwise(name: str, compute: Callable[..., Array], like: Primitive) -> Primitive:
     """A new primitive that runs `compute` and has the types and broadcasting of `like`."""
-    primitive = Primitive(name)
-    primitive.def_impl(compute)
+    primitive = define(name, compute, None)
     primitive.def_effectful_abstract_eval(like.abstract_eval)
-    mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
     is_binary = like in (lax.mul_p, lax.div_p, lax.pow_p)
     (batching.defbroadcasting if is_binary else batching.defvectorized)(primitive)
     return primitive
@@ -56,11 +54,13 @@ _times_p = _elementwise(
 _over_p = _elementwise("absorbing_div", lambda a, b: jnp.where(a == 0, 0, a / b), lax.div_p)
 
 
-def _times(a: Array, b: Array) -> Array:
+def times(a: Array, b: Array) -> Array:
+    """`a * b`, which is zero if either is."""
     return _times_p.bind(a, b, out_dtype=None)
 
 
-def _over(a: Array, b: Array) -> Array:
+def over(a: Array, b: Array) -> Array:
+    """`a / b`, which is zero if `a` is."""
     return _over_p.bind(a, b)
 
 
@@ -68,12 +68,12 @@ def _times_transpose(cotangent: Any, a: Any, b: Any, **_: Any) -> list[Array | N
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     if ad.is_undefined_primal(a):
-        return [_sum_to(_times(cotangent, b), a), None]
-    return [None, _sum_to(_times(a, cotangent), b)]
+        return [_sum_to(times(cotangent, b), a), None]
+    return [None, _sum_to(times(a, cotangent), b)]
 
 
 def _over_transpose(cotangent: Any, a: Any, b: Array) -> list[Array | None]:
-    return [None if isinstance(cotangent, ad.Zero) else _sum_to(_over(cotangent, b), a), None]
+    return [None if isinstance(cotangent, ad.Zero) else _sum_to(over(cotangent, b), a), None]
 
 
 # The operations of an optimizer.
@@ -109,46 +109,46 @@ def _power_base_rule(dx: Array, out: Array, x: Array, y: Array) -> Array:
     x, y = jnp.broadcast_arrays(x, y.astype(x.dtype))
     # Below 1 the slope is y * x**y / x, and the division is left to the tangent.
     singular = y < 1
-    slope = _times(y, _SAFE[lax.pow_p].bind(x, jnp.where(singular, y, y - 1)))
-    return _times(_over(dx, jnp.where(singular, _infinite_at_zero(x), 1)), slope)
+    slope = times(y, _SAFE[lax.pow_p].bind(x, jnp.where(singular, y, y - 1)))
+    return times(over(dx, jnp.where(singular, _infinite_at_zero(x), 1)), slope)
 
 
 def _power_exponent_rule(dy: Array, out: Array, x: Array, y: Array) -> Array:
     logarithm = _SAFE[lax.log_p].bind(jnp.where(x == 0, 1, x), accuracy=None)
-    return _times(dy, _times(out, logarithm))
+    return times(dy, times(out, logarithm))
 
 
 def _integer_power_rule(dx: Array, out: Array, x: Array, *, y: int) -> Array:
     if y < 1:
-        return _times(_over(dx, x), _times_constant(out, y))
-    return _times(dx, _times_constant(_SAFE[lax.integer_pow_p].bind(x, y=y - 1), y))
+        return times(over(dx, x), _times_constant(out, y))
+    return times(dx, _times_constant(_SAFE[lax.integer_pow_p].bind(x, y=y - 1), y))
 
 
 for _product in (_times_p, _SAFE[lax.mul_p]):
     ad.defjvp(
         _product,
-        lambda da, a, b, **_: _times(da, b),
-        lambda db, a, b, **_: _times(a, db),
+        lambda da, a, b, **_: times(da, b),
+        lambda db, a, b, **_: times(a, db),
     )
     ad.primitive_transposes[_product] = _times_transpose
 for _quotient in (_over_p, _SAFE[lax.div_p]):
     ad.defjvp2(
         _quotient,
-        lambda da, out, a, b: _over(da, b),
-        lambda db, out, a, b: _over(_times(db, -out), b),
+        lambda da, out, a, b: over(da, b),
+        lambda db, out, a, b: over(times(db, -out), b),
     )
     ad.primitive_transposes[_quotient] = _over_transpose
 ad.defjvp2(_SAFE[lax.pow_p], _power_base_rule, _power_exponent_rule)
 
 _UNARY_RULES: dict[Primitive, Callable[..., Array]] = {
-    lax.sqrt_p: lambda dx, out, x, **_: _over(dx, _infinite_at_zero(2 * out)),
-    lax.rsqrt_p: lambda dx, out, x, **_: _times(_over(dx, x), -0.5 * out),
-    lax.cbrt_p: lambda dx, out, x, **_: _times(_over(dx, _infinite_at_zero(x)), out / 3),
+    lax.sqrt_p: lambda dx, out, x, **_: over(dx, _infinite_at_zero(2 * out)),
+    lax.rsqrt_p: lambda dx, out, x, **_: times(over(dx, x), -0.5 * out),
+    lax.cbrt_p: lambda dx, out, x, **_: times(over(dx, _infinite_at_zero(x)), out / 3),
     lax.integer_pow_p: _integer_power_rule,
-    lax.square_p: lambda dx, out, x: _times(dx, 2 * x),
-    lax.exp_p: lambda dx, out, x, **_: _times(dx, out),
-    lax.log_p: lambda dx, out, x, **_: _over(dx, x),
-    lax.log1p_p: lambda dx, out, x, **_: _over(dx, 1 + x),
+    lax.square_p: lambda dx, out, x: times(dx, 2 * x),
+    lax.exp_p: lambda dx, out, x, **_: times(dx, out),
+    lax.log_p: lambda dx, out, x, **_: over(dx, x),
+    lax.log1p_p: lambda dx, out, x, **_: over(dx, 1 + x),
 }
 for _native, _unary_rule in _UNARY_RULES.items():
     ad.defjvp2(_SAFE[_native], _unary_rule)
@@ -173,19 +173,15 @@ def _is_plain_constant(atom: Any) -> bool:
     return isinstance(atom, Literal) and bool(np.all(np.isfinite(atom.val) & (atom.val != 0)))
 
 
-def _hides_a_true_derivative(equation: JaxprEqn) -> bool:
-    """optax's L-BFGS stops the gradient of its first step's scale. A user's own stop is meant."""
-    if equation.primitive.name != "stop_gradient":
-        return False
-    return "(scale_by_lbfgs." in source_info_util.summarize(equation.source_info)
-
-
-def _make_safe(equation: JaxprEqn) -> Sequence[JaxprEqn] | None:
-    native = equation.primitive
-    if _hides_a_true_derivative(equation):
-        return [equation.replace(primitive=lax.copy_p)]
-    if native.name == "while":
+def _make_safe(equation: JaxprEqn, around: Jaxpr) -> Sequence[JaxprEqn] | None:
+    if equation.primitive is lax.while_p:
         return _explain_while_loop(equation)
+    return safe_arithmetic(equation)
+
+
+def safe_arithmetic(equation: JaxprEqn) -> Sequence[JaxprEqn] | None:
+    """The safe equation for a native one, or None if there is none."""
+    native = equation.primitive
     if native not in _SAFE or equation.params.get("out_dtype") is not None:
         return None
     kind = jnp.floating if native is lax.pow_p else jnp.inexact  # the power rule compares
@@ -199,4 +195,4 @@ def _make_safe(equation: JaxprEqn) -> Sequence[JaxprEqn] | None:
     return [equation.replace(primitive=_SAFE[native])]
 
 
-with_safe_derivatives = Rewriter(_make_safe)
+with_safe_derivatives = Rewriter(_make_safe, is_call_or_control_flow)

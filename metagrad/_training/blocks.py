@@ -17,10 +17,11 @@ from jax import lax
 
 from metagrad._checks import PyTree, named_leaves
 from metagrad._core.loop.feeds import Feed, Stream
-from metagrad._core.loop.unroll import Loop, Step, fill, is_staging, prepare
-from metagrad._jaxpr.program import row_at, zeros_of
+from metagrad._core.loop.loop import Leaves, Loop, Step, prepare
+from metagrad._jaxpr.arrays import is_staging, row_at, zeros_of
 from metagrad._training.arrays import on_host, plain, spans_hosts, typed
 from metagrad._training.batches import Stored, Streamed
+from metagrad._trees import combine
 
 _OUTPUT_BUFFER_BYTES = 2**18  # cleared once per block, so it must be cheap beside a short block
 _MOST_RESHARDINGS = 3
@@ -31,9 +32,9 @@ _FINITE, _INFINITE, _NAN = 0, 1, 2
 class Block:
     """What some steps gave."""
 
-    moving: list[jax.Array]  # the leaves of the state that steps change
+    carry: Leaves  # the leaves of the state that steps change
     rows: list[np.ndarray]  # per leaf of the outputs, its plain values with a row per step
-    faults: np.ndarray  # per moving leaf, the worst that it holds: _FINITE, _INFINITE or _NAN
+    faults: np.ndarray  # per leaf of the carry, the worst that it holds: _FINITE, _INFINITE or _NAN
 
 
 class Blocks:
@@ -41,15 +42,14 @@ class Blocks:
 
     def __init__(self, step: Step[Any], state: PyTree, feed: Feed) -> None:
         self.batches = Streamed(feed) if isinstance(feed, Stream) else Stored(feed)
-        self._loop, leaves = prepare(step, state, self.batches.template, "off", None, None)
-        self.inputs = jax.tree.leaves((self._loop, leaves, self.batches.template))
+        self._loop, self.initial = prepare(step, state, self.batches.template, "off", None, None)
+        self.inputs = jax.tree.leaves((self._loop, self.initial, self.batches.template))
         if is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in self.inputs):
             raise TypeError(
                 "`fit` is driven from the host, so it cannot run under jit, grad, vmap or another "
                 "transformation. Use `unroll` there: it takes the same step, state and feed."
             )
         self.steps = len(feed)
-        self.initial = self.moving(leaves)
         self.state_types, self.output_types = self._loop.step.outputs
         self._rows = jax.tree.leaves(jax.eval_shape(plain, self.output_types))
         row_bytes = sum(math.prod(row.shape) * row.dtype.itemsize for row in self._rows)
@@ -64,29 +64,29 @@ class Blocks:
     def _settle(self) -> None:
         """Shard the first state as blocks will leave it, so that one program runs them all."""
         for _ in range(_MOST_RESHARDINGS):
-            before = [leaf.sharding for leaf in self.initial]
+            before = [leaf.sharding for leaf in jax.tree.leaves(self.initial)]
             self.initial, _, faults = self._call(self.initial, 0, 0)
-            if before == [leaf.sharding for leaf in self.initial]:
+            if before == [leaf.sharding for leaf in jax.tree.leaves(self.initial)]:
                 break
         self.spans_hosts = spans_hosts(faults)
 
-    def _call(self, moving: list[jax.Array], start: int, count: int) -> Any:
+    def _call(self, carry: Leaves, start: int, count: int) -> Any:
         xs, offset = self.batches.rows(start, count)
-        return self._compiled(self._loop, moving, xs, offset, count)
+        return self._compiled(self._loop, carry, xs, offset, count)
 
-    def run(self, moving: list[jax.Array], start: int, count: int) -> Block:
+    def run(self, carry: Leaves, start: int, count: int) -> Block:
         """Take `count` steps, at most `capacity`, of which the first gets batch `start`."""
-        moving, buffers, faults = self._call(moving, start, count)
-        return Block(moving, [on_host(buffer)[:count] for buffer in buffers], on_host(faults))
+        carry, buffers, faults = self._call(carry, start, count)
+        return Block(carry, [on_host(buffer)[:count] for buffer in buffers], on_host(faults))
 
-    def moving(self, leaves: list[Any]) -> list[Any]:
+    def carry_of(self, leaves: Leaves) -> Leaves:
         """Of one value per leaf of the state, those of the leaves that steps change."""
-        return [leaf for leaf, fixed in zip(leaves, self._loop.fixed, strict=True) if fixed is None]
+        return self._loop.carry_of(leaves)
 
-    def state(self, moving: list[jax.Array]) -> PyTree:
+    def state(self, carry: Leaves) -> PyTree:
         """The whole state."""
         return jax.tree.unflatten(
-            jax.tree.structure(self.state_types), fill(self._loop.fixed, moving)
+            jax.tree.structure(self.state_types), combine(carry, self._loop.fixed)
         )
 
     def empty_rows(self) -> list[np.ndarray]:
@@ -98,7 +98,7 @@ class Blocks:
         types, structure = jax.tree.flatten(self.output_types)
         return jax.tree.unflatten(structure, map(typed, jax.device_put(rows), types))
 
-    def require_finite(self, before: list[jax.Array], start: int, count: int, block: Block) -> None:
+    def require_finite(self, before: Leaves, start: int, count: int, block: Block) -> None:
         """Raise if `block` ended badly, after replaying parts of it to find the step."""
         if not block.faults.any() or not self._faulty(block).any():
             return
@@ -108,9 +108,10 @@ class Blocks:
             if self._faulty(early).any():
                 block, count = early, half
             else:
-                before, start, count = early.moving, start + half, count - half
+                before, start, count = early.carry, start + half, count - half
         index = int(self._faulty(block).argmax())
-        name, _ = self.moving(named_leaves(self.state_types, "state"))[index]
+        names = [name for name, _ in named_leaves(self.state_types, "state")]
+        name = jax.tree.leaves(self.carry_of(names))[index]
         raise FloatingPointError(
             f"The state is not finite after step {start + 1} of {self.steps} (batch {start}, "
             f"counting from 0): {name} holds {'NaN' if block.faults[index] == _NAN else 'inf'}. "
@@ -134,21 +135,23 @@ def _compiled_block(structure: Hashable, capacity: int) -> Callable[..., Any]:
 
 
 def _block(
-    capacity: int, loop: Loop, moving: list[jax.Array], xs: PyTree, start: int, count: int
-) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
-    def body(index: jax.Array, carry: Any) -> Any:
-        moving, buffers = carry
-        moving, output = loop.body(moving, row_at(xs, start + index))
+    capacity: int, loop: Loop, carry: Leaves, xs: PyTree, start: int, count: int
+) -> tuple[Leaves, list[jax.Array], jax.Array]:
+    def body(loop: Loop, index: jax.Array, running: Any) -> Any:
+        carry, buffers = running
+        carry, output = loop.body(carry, row_at(xs, start + index))
         rows = jax.tree.leaves(plain(output))
-        return moving, [
+        return carry, [
             lax.dynamic_update_index_in_dim(buffer, row, index, 0, allow_negative_indices=False)
             for buffer, row in zip(buffers, rows, strict=True)
         ]
 
     rows = jax.tree.leaves(jax.eval_shape(plain, loop.step.outputs[1]))
     buffers = [lax.broadcast(row, (capacity,)) for row in zeros_of(rows)]
-    moving, buffers = lax.fori_loop(0, count, body, (moving, buffers))
-    return moving, buffers, jnp.asarray([_worst(leaf) for leaf in moving], jnp.int32)
+    carry, buffers = loop.tuned(
+        lambda loop: lax.fori_loop(0, count, functools.partial(body, loop), (carry, buffers))
+    )
+    return carry, buffers, jnp.asarray([_worst(leaf) for leaf in jax.tree.leaves(carry)], jnp.int32)
 
 
 def _worst(leaf: jax.Array) -> jax.typing.ArrayLike:

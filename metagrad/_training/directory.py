@@ -21,6 +21,7 @@ import jax
 import numpy as np
 
 from metagrad._checks import PyTree, describe, named_leaves
+from metagrad._core.loop.loop import Leaves
 from metagrad._training import fingerprint, history, manifest, storage
 from metagrad._training.arrays import as_bytes, on_host, placed_like, plain
 from metagrad._training.batches import Streamed
@@ -46,8 +47,8 @@ class Directory:
             "outputs": _types(blocks.output_types, "outputs"),
         }
 
-    def resume(self, rows: list[np.ndarray]) -> list[jax.Array]:
-        """Return the saved state's moving leaves, and read the outputs so far into `rows`."""
+    def resume(self, rows: list[np.ndarray]) -> Leaves:
+        """Return the saved carry, and read the outputs so far into `rows`."""
         with self._hosts.jointly():
             if self._hosts.leads and not (self.path / manifest.NAME).exists():
                 self._begin()
@@ -59,11 +60,11 @@ class Directory:
                 )
             self.saved = manifest.read(self.path)
         self._hosts.require_same(self.saved.step, "directories")
-        moving = self._blocks.initial
+        carry = self._blocks.initial
         if self.saved.step:
             self._require_same_kind()
-            moving = self._read_state()
-            self._require_same_behaviour(moving)
+            carry = self._read_state()
+            self._require_same_behaviour(carry)
             for index, leaf in enumerate(rows):
                 with (self.path / _outputs_name(index)).open("rb") as file:
                     file.readinto(as_bytes(leaf[: self.saved.step]))
@@ -71,24 +72,22 @@ class Directory:
             if self._hosts.leads:
                 self._drop_uncommitted()
         self.reported = int(self._hosts.gather(self.reported)[0, 0])
-        return moving
+        return carry
 
     def _begin(self) -> None:
         if found := [*self._entries(_STATE), *self._entries(_OUTPUTS), *self._history()]:
             raise manifest.damaged(self.path, f"it has {found[0].name} but no {manifest.NAME}")
         manifest.write(self.path, self.saved)
 
-    def save(
-        self, step: int, moving: list[jax.Array], rows: list[np.ndarray], seconds: float
-    ) -> None:
+    def save(self, step: int, carry: Leaves, rows: list[np.ndarray], seconds: float) -> None:
         """Commit the state after `step` steps, and the outputs up to there."""
         if step == self.saved.step:
             return
-        arrays = list(map(on_host, jax.tree.leaves(plain(self._blocks.state(moving)))))
+        arrays = list(map(on_host, jax.tree.leaves(plain(self._blocks.state(carry)))))
         saved = manifest.Manifest(
             step=step,
             seconds=seconds,
-            fingerprint=self._fingerprinter.take(step, moving),
+            fingerprint=self._fingerprinter.take(step, carry),
             environment=fingerprint.environment(),
             **self._identity,
         )
@@ -136,11 +135,11 @@ class Directory:
                 "another directory. It was left untouched."
             )
 
-    def _require_same_behaviour(self, moving: list[jax.Array]) -> None:
+    def _require_same_behaviour(self, carry: Leaves) -> None:
         step, saved = self.saved.step, self.saved.fingerprint
-        if (current := self._fingerprinter.take(step, moving)) == saved:
+        if (current := self._fingerprinter.take(step, carry)) == saved:
             return
-        again = fingerprint.Fingerprinter(self._blocks).take(step, moving)
+        again = fingerprint.Fingerprinter(self._blocks).take(step, carry)
         if not (difference := fingerprint.difference(saved, current, again)):
             return
         if self.saved.environment == fingerprint.environment():
@@ -167,11 +166,13 @@ class Directory:
             "started it. It was left untouched."
         )
 
-    def _read_state(self) -> list[jax.Array]:
+    def _read_state(self) -> Leaves:
         blocks = self._blocks
         like = jax.tree.leaves(plain(blocks.state(blocks.initial)))
-        arrays = blocks.moving(storage.read_arrays(self.path / _state_name(self.saved.step), like))
-        return list(map(placed_like, arrays, blocks.initial))
+        arrays = blocks.carry_of(
+            storage.read_arrays(self.path / _state_name(self.saved.step), like)
+        )
+        return jax.tree.map(placed_like, arrays, blocks.initial)
 
     def _drop_uncommitted(self) -> None:
         """Remove what a killed run wrote after its last save."""

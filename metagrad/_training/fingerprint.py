@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metagrad._checks import PyTree, named_leaves
+from metagrad._core.loop.loop import Leaves
 from metagrad._training.arrays import on_host, plain
 from metagrad._training.blocks import Blocks
 
@@ -32,10 +33,10 @@ class Fingerprinter:
     def __init__(self, blocks: Blocks) -> None:
         self._blocks = blocks
 
-    def take(self, step: int, moving: list[jax.Array]) -> dict[str, Any]:
-        """The fingerprint of the run whose first `step` steps led to `moving`."""
+    def take(self, step: int, carry: Leaves) -> dict[str, Any]:
+        """The fingerprint of the run whose first `step` steps led to `carry`."""
         checksums = self._blocks.batches.checksums(step)
-        return {"feed": checksums, **self._beginning, "latest": self._probe(moving, step - 1)}
+        return {"feed": checksums, **self._beginning, "latest": self._probe(carry, step - 1)}
 
     @functools.cached_property
     def _beginning(self) -> dict[str, Sketches]:
@@ -43,13 +44,13 @@ class Fingerprinter:
         start = _sketch(self._blocks.state(initial), None, "state")
         return {"start": start, "first": self._probe(initial, 0)}
 
-    def _probe(self, moving: list[jax.Array], batch: int) -> Sketches:
+    def _probe(self, carry: Leaves, batch: int) -> Sketches:
         blocks = self._blocks
         if not blocks.batches.repeatable:
             return {}
-        block = blocks.run(moving, batch, 1)
+        block = blocks.run(carry, batch, 1)
         outputs = jax.tree.unflatten(jax.tree.structure(blocks.output_types), block.rows)
-        change = _sketch(blocks.state(block.moving), blocks.state(moving), "state")
+        change = _sketch(blocks.state(block.carry), blocks.state(carry), "state")
         return change | _sketch(outputs, None, "outputs")
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from metagrad._checks import PyTree, whole_number
 from metagrad._core.loop.feeds import Feed
-from metagrad._core.loop.unroll import Carry, Step
+from metagrad._core.loop.loop import Carry, Step
 from metagrad._core.state import Info
 from metagrad._training.arrays import checksum
 from metagrad._training.blocks import Blocks
@@ -99,7 +99,7 @@ def fit(
         has_bar = progress and jax.process_index() == 0
         show = stack.enter_context(_bar(run.done, len(feed))) if has_bar else None
         run.finish(interrupted, show)
-    return blocks.state(run.moving), blocks.outputs(run.rows)
+    return blocks.state(run.carry), blocks.outputs(run.rows)
 
 
 class _Run:
@@ -122,9 +122,9 @@ class _Run:
         self._block_steps = 1
         self._began = time.monotonic()
         self.rows = blocks.empty_rows()
-        self.moving, self.done = blocks.initial, 0
+        self.carry, self.done = blocks.initial, 0
         if store:
-            self.moving, self.done = store.resume(self.rows), store.saved.step
+            self.carry, self.done = store.resume(self.rows), store.saved.step
             self._began -= store.saved.seconds
 
     def finish(self, interrupted: threading.Event, show: Callable[..., None] | None) -> None:
@@ -172,15 +172,15 @@ class _Run:
             self._blocks.batches.fetch(self.done, count)
         if self._hosts.are_several:
             self._hosts.require_same(checksum(self._blocks.batches.fetched()), "batches")
-        block = self._blocks.run(self.moving, self.done, count)
+        block = self._blocks.run(self.carry, self.done, count)
         affordable = int(count * _BLOCK_SECONDS / max(time.perf_counter() - began, 1e-9))
         limit = min(self._block_steps * _MOST_GROWTH, self._blocks.capacity)
         self._block_steps = max(1, min(affordable, limit))
         if self._check_finite:
-            self._blocks.require_finite(self.moving, self.done, count, block)
+            self._blocks.require_finite(self.carry, self.done, count, block)
         for leaf, rows in zip(self.rows, block.rows, strict=True):
             leaf[self.done : self.done + count] = rows
-        self.moving, self.done = block.moving, self.done + count
+        self.carry, self.done = block.carry, self.done + count
         return block.rows
 
     def _due(self, period: int) -> bool:
@@ -188,7 +188,7 @@ class _Run:
 
     def _save(self) -> None:
         if self._store:
-            self._store.save(self.done, self.moving, self.rows, time.monotonic() - self._began)
+            self._store.save(self.done, self.carry, self.rows, time.monotonic() - self._began)
 
     def _report(self) -> None:
         if not (self._store or self._callback):
@@ -198,7 +198,7 @@ class _Run:
         with self._saving_on_failure():
             returned = None
             if self._callback:
-                returned = self._callback(self.done, self._blocks.state(self.moving), outputs)
+                returned = self._callback(self.done, self._blocks.state(self.carry), outputs)
             if self._store:
                 self._store.report(self.done, time.monotonic() - self._began, outputs, returned)
 

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metagrad._checks import PyTree, first_difference, named_leaves, require_function
-from metagrad._core.learner.trainable import merge
+from metagrad._checks import PyTree, first_difference, named_leaves, real_scalar, require_function
 from metagrad._jaxpr.precision import in_float64
 from metagrad._jaxpr.program import trace
-from metagrad._vectors import real_scalar, split_real
+from metagrad._trees import combine, partition_real
 
 
 class Landscape:
@@ -23,13 +22,13 @@ class Landscape:
         self, fn: Callable[[PyTree], jax.typing.ArrayLike], meta: PyTree, gradient: PyTree
     ) -> None:
         require_function(fn, "fn", "lambda meta: scalar")
-        self._real, rest = split_real(meta, "meta")
+        self._real, rest = partition_real(meta, "meta")
         require_concrete(self._real)
         self.names = [name for name, _ in named_leaves(self._real, "meta")]
         self.dtypes = [leaf.dtype for leaf in jax.tree.leaves(self._real)]
         self.point = self.leaves(self._real, "meta")
         self._fn: Callable[..., jax.Array] = jax.jit(
-            lambda real: real_scalar(fn(merge(real, rest)), "fn")
+            lambda real: real_scalar(fn(combine(real, rest)), "fn")
         )
         value = self._call({})
         require_concrete(value)

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metagrad._checks import PyTree, named_leaves, require_arrays, require_function
-from metagrad._core.learner.trainable import merge
+from metagrad._checks import PyTree, named_leaves, real_scalar, require_arrays, require_function
 from metagrad._core.loop.checkpoints import Checkpoints
 from metagrad._core.loop.feeds import Feed, each, require_feed
-from metagrad._core.loop.unroll import Step, unroll
+from metagrad._core.loop.loop import Step
+from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import State
-from metagrad._vectors import is_inexact, norm, real_scalar, split_inexact
+from metagrad._trees import combine, is_inexact, partition
+from metagrad._vectors import norm
 from metagrad.diagnostics._landscape import require_concrete
 from metagrad.diagnostics._report import page, some_of
 
@@ -213,24 +214,24 @@ def _beside(probes: jax.Array, feed: Feed) -> Feed:
 
 def _tap(state: PyTree, probe: jax.Array) -> PyTree:
     """Return `state`. The gradient of `probe` becomes the norm of each leaf's cotangent."""
-    moving, discrete = split_inexact(state)
-    return merge(_tapped(moving, probe), discrete)
+    floats, discrete = partition(state, is_inexact)
+    return combine(_tapped(floats, probe), discrete)
 
 
 @jax.custom_vjp
-def _tapped(moving: PyTree, probe: jax.Array) -> PyTree:
-    return moving
+def _tapped(floats: PyTree, probe: jax.Array) -> PyTree:
+    return floats
 
 
 _tapped.defvjp(
-    lambda moving, probe: (moving, None),
+    lambda floats, probe: (floats, None),
     lambda _, cotangent: (cotangent, jnp.array(list(map(norm, jax.tree.leaves(cotangent))), float)),
 )
 
 
 def _norms(tree: PyTree, root: str) -> list[dict[str, jax.Array]]:
     # One dict per leaf, since JAX would sort the keys of a shared one.
-    leaves = named_leaves(jax.lax.stop_gradient(split_inexact(tree)[0]), root)
+    leaves = named_leaves(jax.lax.stop_gradient(partition(tree, is_inexact)[0]), root)
     return [{name: norm(jnp.asarray(leaf))} for name, leaf in leaves]
 
 

@@ -6,11 +6,12 @@ import optax
 
 from metagrad import optim
 from metagrad._checks import PyTree, whole_number
-from metagrad._core.learner import trainable as leaves
 from metagrad._core.learner.learner import Learner
+from metagrad._core.learner.trainable import Trainable, partition_trainable
 from metagrad._core.loop.feeds import each
 from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Loss, State
+from metagrad._trees import combine
 from metagrad.data import Task
 from metagrad.fewshot._method import (
     Criterion,
@@ -53,7 +54,7 @@ class MAMLPlusPlus(Method):
         *,
         rate: float,
         steps: int = 3,
-        norms: leaves.Trainable = False,
+        norms: Trainable = False,
         anneal_steps: int = 5000,
         max_norm: float | None = None,
     ) -> None:
@@ -65,7 +66,7 @@ class MAMLPlusPlus(Method):
     def init(self, params: PyTree, model_state: PyTree = None) -> tuple[PyTree, PyTree]:
         if self.norms is not False:
             require_some(params, self.norms, "norms")
-        norms, adapted = leaves.split(params, self.norms)
+        norms, adapted = partition_trainable(params, self.norms)
         rates = jax.tree.map(lambda _: jnp.full(self.steps, float(self.rate)), adapted)
         norms, model_state = jax.tree.map(
             lambda x: jnp.stack([x] * self.steps), (norms, model_state)
@@ -91,13 +92,13 @@ class MAMLPlusPlus(Method):
         def at(step: jax.typing.ArrayLike, stacked: PyTree) -> PyTree:
             return jax.tree.map(lambda x: x[jnp.minimum(step, self.steps - 1)], stacked)
 
-        first = leaves.merge(meta["params"], at(0, meta["norms"]))
+        first = combine(meta["params"], at(0, meta["norms"]))
         is_adapted = jax.tree.map(lambda _, x: x is not None, first, meta["params"])
         optimizer = optim.scale_by_rates(lambda step: at(step, meta["rates"]))
         inner = Learner(self.support_loss, optax.chain(self.clip, optimizer), trainable=is_adapted)
 
         def step(state: State, index: jax.Array) -> tuple[State, Loss | None]:
-            params = leaves.merge(at(index, meta["norms"]), state.params)
+            params = combine(at(index, meta["norms"]), state.params)
             state = state.replace(params=params, model_state=at(index, trained.model_state))
             state, _ = inner.step(state, support)
             return state, None if query is None else self.query_loss(state, query)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from metagrad._checks import PyTree, leading_length, path_name, require_function, require_positive
-from metagrad._core.learner import trainable
+from metagrad._core.learner.trainable import Trainable, partition_trainable
 from metagrad._core.state import Context, Loss, State
 from metagrad._core.tasks.map_tasks import map_tasks
 from metagrad.data import Task
@@ -136,9 +136,9 @@ def require_trained(trained: object) -> State:
     return trained
 
 
-def require_some(params: PyTree, chosen: trainable.Trainable, name: str) -> None:
+def require_some(params: PyTree, chosen: Trainable, name: str) -> None:
     """Reject a choice of leaves that matches none, as a misspelt path would."""
-    if not jax.tree.leaves(trainable.split(params, chosen)[0]):
+    if not jax.tree.leaves(partition_trainable(params, chosen)[0]):
         paths = [path_name(path) for path, _ in jax.tree.leaves_with_path(params)]
         raise ValueError(f"`{name}` picks no leaf. Make it true for some of {paths}.")
 

@@ -235,11 +235,7 @@ def test_the_solver_may_close_over_traced_settings():
     assert_close(jax.jit(jax.grad(minimum))(3.0, 1.0), 0.5)
 
 
-def test_convolutions_take_the_tuned_path(monkeypatch):
-    from metagrad._core import implicit
-
-    tuned, seen = implicit.trace_tuned, []
-    monkeypatch.setattr(implicit, "trace_tuned", lambda *a: seen.append(tuned(*a)) or seen[-1])
+def test_convolutions_take_the_tuned_path():
     images, targets = rng.normal(size=(2, 2, 1, 5, 5))
 
     def predict(w):
@@ -257,7 +253,7 @@ def test_convolutions_take_the_tuned_path(monkeypatch):
         return mg.implicit(objective, exact(decay), solver=TIGHT)
 
     agree(lambda fn: jax.grad(lambda decay: fn(decay).sum()), solution, exact, 2.0)
-    assert seen[0].uses("convolution_product")
+    assert "convolutions" in mg.plan(jax.jacrev(solution), 2.0).rewrites
 
 
 def test_only_the_tasks_that_miss_the_tolerance_are_reported():

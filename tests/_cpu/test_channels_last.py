@@ -6,7 +6,8 @@ import pytest
 from jax import lax
 
 from metagrad._cpu.channels_last import with_channels_last
-from metagrad._jaxpr.program import trace, walk
+from metagrad._jaxpr.equations import walk
+from metagrad._rules.exact import trace_exact
 from tests.support import assert_close, random_like
 
 
@@ -73,7 +74,7 @@ def arguments():
 
 
 def moved(fn):
-    return lambda *args: with_channels_last(trace(fn, *args), *args)(*args)
+    return lambda *args: with_channels_last(trace_exact(fn, *args))(*args)
 
 
 def with_derivatives(fn, args):
@@ -90,7 +91,6 @@ def test_nothing_changes(name):
     )
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="other backends choose their own layout")
 @pytest.mark.parametrize("name", KEPT)
 def test_the_image_is_transposed_only_on_its_way_in_and_out(name):
     jaxpr = jax.make_jaxpr(moved(network(KEPT[name])))(*arguments()).jaxpr

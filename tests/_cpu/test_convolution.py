@@ -11,13 +11,7 @@ from jax import lax
 
 import metagrad as mg
 from metagrad._cpu import convolution
-from metagrad._cpu.convolution import with_tuned_convolutions
-from metagrad._jaxpr.program import trace
-from tests.support import assert_close, python_loop, random_like
-
-
-def tuned(fn):
-    return lambda *args: with_tuned_convolutions(trace(fn, *args))(*args)
+from tests.support import assert_close, python_loop, random_like, tuned
 
 
 def random_convolution(seed):
@@ -164,9 +158,9 @@ def layer_arguments(dtype=float):
 @pytest.mark.parametrize("name", WRAPPED_LAYERS)
 def test_a_learner_tunes_the_losss_own_convolutions(name):
     ours, plain = (jax.jit(jax.grad(fn, (0, 1))) for fn in meta_loss(name))
-    traced = ours.trace(*layer_arguments())
-    assert "convolution_product" in str(traced.jaxpr)
-    assert "conv_general_dilated" not in str(traced.jaxpr)
+    text = ours.lower(*layer_arguments()).as_text(debug_info=True)
+    assert "metagrad_rewrite[convolutions]" in text
+    assert "stablehlo.convolution" not in text  # in float64, none is left for the library
     assert_close(ours(*layer_arguments()), plain(*layer_arguments()))
 
 

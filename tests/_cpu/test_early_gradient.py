@@ -8,7 +8,8 @@ from jax import lax
 
 import metagrad as mg
 from metagrad._cpu.early_gradient import with_early_gradients
-from metagrad._jaxpr.program import row_shapes, trace
+from metagrad._jaxpr.arrays import row_shapes
+from metagrad._jaxpr.program import trace
 from tests.support import assert_close, random_like, temp_bytes
 
 

@@ -4,9 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from metagrad._cpu.convolution import with_tuned_convolutions
-from metagrad._jaxpr.program import trace
-from tests.support import assert_close, finite_difference, random_like
+from tests.support import assert_close, finite_difference, random_like, tuned
 
 POOLS = {
     "tiles": ((2, 6, 6, 3), (1, 2, 2, 1), (1, 2, 2, 1), "VALID"),
@@ -24,28 +22,28 @@ def pools(name):
     def native(x):
         return lax.reduce_window(x, -np.inf, lax.max, *settings)
 
-    return (lambda x: with_tuned_convolutions(trace(native, x))(x)), native, shape
+    return tuned(native), native, shape
 
 
 @pytest.mark.parametrize("name", POOLS)
 def test_value_and_gradient_equal_the_native_ones_even_on_ties(name):
-    tuned, native, shape = pools(name)
+    ours, native, shape = pools(name)
     x = jnp.round(random_like(jnp.zeros((2, *shape)), 0))
 
     def both(pool):
         result, pull_back = jax.vjp(jax.vmap(pool), x)
         return result, pull_back(random_like(result, 1))
 
-    assert "max_pool_place" in str(jax.make_jaxpr(lambda: both(tuned))())
-    assert_close(jax.jit(lambda: both(tuned))(), jax.jit(lambda: both(native))())
+    assert "max_pool_place" in str(jax.make_jaxpr(lambda: both(ours))())
+    assert_close(jax.jit(lambda: both(ours))(), jax.jit(lambda: both(native))())
 
 
 @pytest.mark.parametrize("name", POOLS)
 def test_second_order_has_full_precision_in_both_modes(name):
-    tuned, native, shape = pools(name)
+    ours, native, shape = pools(name)
     x, direction = random_like([jnp.zeros(shape)] * 2, 0)
     gradient, native_gradient = (
-        jax.grad(lambda x, pool=pool: jnp.sin(pool(x)).sum()) for pool in (tuned, native)
+        jax.grad(lambda x, pool=pool: jnp.sin(pool(x)).sum()) for pool in (ours, native)
     )
     expected = finite_difference(jax.jit(native_gradient), x, direction)
     forward = jax.jit(lambda: jax.jvp(gradient, (x,), (direction,))[1])()

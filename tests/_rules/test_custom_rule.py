@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import metagrad as mg
-from metagrad._core.tasks import map_tasks as tasks
+from metagrad._cpu import tasks
 from tests.support import assert_close
 
 THREE = [0.3, 1.0, 1.9]

@@ -17,13 +17,18 @@ from metagrad._checks import (
     same_structure,
     strongly_typed,
 )
-from metagrad._core.learner import trainable as leaves
+from metagrad._core.learner import gradients
 from metagrad._core.learner.losses import LossFn, call_loss
+from metagrad._core.learner.trainable import Trainable, partition_trainable, require_differentiable
 from metagrad._core.state import Context, Info, Loss, State
-from metagrad._cpu.tuning import trace_tuned
-from metagrad._jaxpr.program import Program
-from metagrad._rules.hooks import has_hooks
-from metagrad._rules.mixed_mode import mixed_mode_grad, with_checkpointed_scans
+from metagrad._cpu.tuning import tuned
+from metagrad._jaxpr.arrays import varying_like
+from metagrad._jaxpr.program import Program, trace
+from metagrad._jaxpr.traits import Trait
+from metagrad._rules.exact import trace_exact
+from metagrad._rules.skipped import with_zeros_kept
+from metagrad._rules.surrogates import with_surrogates_used_once
+from metagrad._trees import combine
 
 
 class Learner:
@@ -40,12 +45,11 @@ class Learner:
             A frozen leaf has no inner gradient or optimizer state, but keeps its meta-gradient.
         first_order: Take the inner gradient at `stop_gradient(params)`. Learning rates, data
             weights and the `Info` keep their derivatives.
-        mixed_mode: Differentiate the inner gradient with forward-over-reverse Hessian products,
-            which stores less. **The meta-gradient is wrong if the loss has a surrogate gradient**
-            (a straight-through estimator, gradient reversal, `stop_gradient` on a function of
-            the parameters), because the method assumes a symmetric Hessian. A `scan` in the loss
-            has its body checkpointed. A loss with a hook, a `custom_vjp` or a side effect is
-            differentiated in the usual way.
+        mixed_mode: Differentiate the inner gradient by reverse mode over forward mode, with the
+            body of each `scan` in the loss checkpointed. That stores less, and the answer is the
+            same. `"auto"` does so for a large loss with a `scan` or a `jax.checkpoint`. A loss with
+            a hook, a `custom_vjp` or a side effect is differentiated in the usual way, and so is
+            one whose optimizer looks for NaN.
 
     >>> def loss(params, batch, ctx):
     ...     return (params - batch) ** 2
@@ -62,11 +66,13 @@ class Learner:
         loss: LossFn,
         optimizer: optax.GradientTransformation,
         *,
-        trainable: leaves.Trainable = None,
+        trainable: Trainable = None,
         first_order: bool = False,
-        mixed_mode: bool = False,
+        mixed_mode: gradients.MixedMode = "auto",
     ) -> None:
         require_function(loss, "loss", "Learner(loss, optimizer)")
+        if isinstance(mixed_mode, str) and mixed_mode != "auto":
+            raise ValueError(f'`mixed_mode` is {mixed_mode!r}. Pass True, False or "auto".')
         self._loss = loss
         self._optimizer = optim.safe(optimizer)
         self._trainable = trainable
@@ -92,8 +98,8 @@ class Learner:
             key: A PRNG key, from which `ctx.key` is derived at every step.
         """
         params = strongly_typed(params, "params")
-        active, _ = leaves.split(params, self._trainable)
-        leaves.require_differentiable(active)
+        active, _ = partition_trainable(params, self._trainable)
+        require_differentiable(active)
         fresh = self._optimizer.init(active)
         return State(
             params=params,
@@ -110,12 +116,12 @@ class Learner:
         _require_state(state)
         # Merging outside the jit leaves frozen leaves the very same objects, so that `unroll`
         # can see that they need no checkpoint.
-        active, frozen = leaves.split(state.params, self._trainable)
+        active, frozen = partition_trainable(state.params, self._trainable)
         active, opt_state, step, result = self._compiled_update(
             state.replace(params=active), frozen, batch
         )
         state = state.replace(
-            params=leaves.merge(active, frozen),
+            params=combine(active, frozen),
             opt_state=opt_state,
             model_state=state.model_state if result.model_state is None else result.model_state,
             step=step,
@@ -128,69 +134,58 @@ class Learner:
         return self._compiled_measure(state.replace(opt_state=None), batch)
 
     def _measure(self, state: State, batch: PyTree) -> Info:
-        loss = self._trace_loss(state.params, batch, _context(state, training=False))
-        result = loss(state.params)
+        loss = self._trace_loss(None, state.params, batch, _context(state, training=False))
+        result = tuned(lambda loss: loss(None, state.params), loss)
         return Info(result.value, result.aux)
 
-    def _trace_loss(self, params: PyTree, batch: PyTree, ctx: Context) -> Program:
-        loss = trace_tuned(lambda params: call_loss(self._loss, params, batch, ctx), params)
-        return with_checkpointed_scans(loss) if self._mixes_modes(loss) else loss
+    def _trace_loss(self, frozen: PyTree, active: PyTree, batch: PyTree, ctx: Context) -> Program:
+        def loss(frozen: PyTree, active: PyTree) -> Loss:
+            params = active if frozen is None else combine(active, frozen)
+            return call_loss(self._loss, params, batch, ctx)
 
-    def _mixes_modes(self, loss: Program) -> bool:
-        # A hook or a `custom_vjp` may be a surrogate gradient. Effects, which include the use of a
-        # named axis, would happen again in each Hessian product.
-        return self._mixed_mode and not (
-            has_hooks(loss) or loss.uses("custom_vjp_call") or loss.code.jaxpr.effects
-        )
+        return with_surrogates_used_once(trace_exact(loss, frozen, active))
 
     def _update(
         self, state: State, frozen: PyTree, batch: PyTree
     ) -> tuple[PyTree, PyTree, jax.Array, Loss]:
-        active = state.params
-        leaves.require_differentiable(active)
-        loss = self._trace_loss(leaves.merge(active, frozen), batch, _context(state, training=True))
+        require_differentiable(state.params)
+        ctx = _context(state, training=True)
+        loss, active = gradients.traced_per_device(
+            lambda active: self._trace_loss(frozen, active, batch, ctx), state.params
+        )
         _require_real(loss.outputs.value)
-
         constant = lax.stop_gradient if self._first_order else lambda tree: tree
 
         def value_fn(params: PyTree) -> jax.Array:
-            return loss(leaves.merge(params, constant(frozen))).value
+            params = jax.tree.map(varying_like, params, active)
+            return tuned(lambda loss: loss(constant(frozen), params).value, loss)
 
-        def value_and_result(params: PyTree) -> tuple[jax.Array, Loss]:
-            result = loss(leaves.merge(params, frozen))
-            return result.value, result
+        def descend(grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
+            return self._descend(state, grads, value=value, value_fn=value_fn)
 
-        mixed_mode = self._mixes_modes(loss)
-        if self._first_order or mixed_mode:
-            # The two evaluations share their work once compiled, and only this one is exact.
-            if has_hooks(loss):
-                # An unused `vjp` uses up the hooks, which belong to the inner gradient.
-                _, _, result = jax.vjp(value_and_result, active, has_aux=True)
-            else:
-                _, result = value_and_result(active)
-            point = constant(active)
-            if mixed_mode:
-                value, grads = value_fn(point), mixed_mode_grad(value_fn)(point)
-            else:
-                value, grads = jax.value_and_grad(value_fn)(point)
-        else:
-            (value, result), grads = jax.value_and_grad(value_and_result, has_aux=True)(active)
+        update = trace(descend, active, loss.outputs.value)
+        may_skip = update.has(Trait.FINITENESS_TEST)
+
+        def differentiate(loss: Program) -> tuple[Loss, PyTree]:
+            gradient = gradients.choose(loss, self._first_order, self._mixed_mode, may_skip)
+            return gradient(loss, frozen, active)
+
+        result, grads = tuned(differentiate, loss)
+        value = value_fn(constant(active)) if self._first_order else result.value
+        params, opt_state = (with_zeros_kept(update) if may_skip else update)(grads, value)
+        return params, opt_state, state.step + 1, result
+
+    def _descend(self, state: State, grads: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
         grads = jax.tree.map(jnp.conj, grads)  # the direction of steepest ascent, if complex
-
         try:
             updates, opt_state = self._optimizer.update(
-                grads, state.opt_state, active, value=value, grad=grads, value_fn=value_fn
+                grads, state.opt_state, state.params, grad=grads, **extra
             )
         except (TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"The optimizer's update failed: {error}\n{_OFFERED}") from error
-        if difference := first_difference(active, updates, "params", dtypes=False):
+        if difference := first_difference(state.params, updates, "params", dtypes=False):
             raise ValueError(f"In the optimizer's update, {difference}. {_OFFERED}")
-        return (
-            optax.apply_updates(active, updates),
-            _keep_dtypes(state.opt_state, opt_state),
-            state.step + 1,
-            result,
-        )
+        return optax.apply_updates(state.params, updates), _keep_dtypes(state.opt_state, opt_state)
 
 
 _OFFERED = (

@@ -1,4 +1,4 @@
-"""Split parameters into the leaves that an optimizer updates and those it never sees."""
+"""Which parameters an optimizer updates, and which it never sees."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -7,25 +7,14 @@ import jax
 import numpy as np
 
 from metagrad._checks import PyTree, describe, named_leaves, path_name
-from metagrad._vectors import is_inexact
+from metagrad._trees import is_function, is_inexact, partition
 
 Trainable: TypeAlias = PyTree | Callable[[str], bool] | None
 
 
-def split(params: PyTree, trainable: Trainable) -> tuple[PyTree, PyTree]:
-    """Return the trainable and the frozen leaves, each as `params` with None for the others."""
-    mask = _resolve(params, trainable)
-    return (
-        jax.tree.map(lambda keep, leaf: leaf if keep else None, mask, params),
-        jax.tree.map(lambda keep, leaf: None if keep else leaf, mask, params),
-    )
-
-
-def merge(active: PyTree, frozen: PyTree) -> PyTree:
-    """Undo `split`."""
-    return jax.tree.map(
-        lambda a, b: b if a is None else a, active, frozen, is_leaf=lambda leaf: leaf is None
-    )
+def partition_trainable(params: PyTree, trainable: Trainable) -> tuple[PyTree, PyTree]:
+    """`partition` into the trainable and the frozen leaves."""
+    return partition(params, _resolve(params, trainable))
 
 
 def require_differentiable(active: PyTree) -> None:
@@ -43,8 +32,7 @@ def _resolve(params: PyTree, trainable: Trainable) -> PyTree:
     """One Python bool per leaf."""
     if trainable is None:
         return jax.tree.map(lambda _: True, params)
-    # A tree of bools may be a module, which is callable too.
-    if callable(trainable) and jax.tree_util.all_leaves([trainable]):
+    if is_function(trainable):
         return jax.tree.map_with_path(
             lambda path, _: _as_bool(trainable(path_name(path)), path), params
         )

@@ -17,9 +17,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from metagrad._checks import PyTree, whole_number
-from metagrad._jaxpr.costs import Cost, is_costly
-from metagrad._jaxpr.program import zeros_of
+from metagrad._jaxpr.arrays import zeros_of
+from metagrad._jaxpr.costs import is_costly, measure
+from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.traits import Change
 from metagrad._rules.revolve import binomial_scan, step_evaluations
+from metagrad.config import is_tuning
 
 Checkpoints: TypeAlias = int | Literal["auto", "off"]
 Levels: TypeAlias = tuple[int, ...]
@@ -55,14 +58,14 @@ class Schedule:
         nesting = " x ".join(map(str, self.levels))
         form = f"checkpoints nested {nesting}" if len(self.levels) > 1 else "a checkpoint per step"
         extra = " and the large products" if self.keeps_products else ""
-        form = "written out, " * self.inlined + form
+        form = "inlined, " * self.inlined + form
         return f"{form}, storing {sum(self.levels)} {states}{extra}"
 
 
 def choose_schedule(
-    checkpoints: Checkpoints, steps: int, state_bytes: int, cost: Cost, *, may_inline: bool
+    checkpoints: Checkpoints, steps: int, state_bytes: int, step: Program, *, may_stop: bool
 ) -> Schedule:
-    """The schedule that recomputes least, for a step of this `cost`."""
+    """The schedule that recomputes least, for this `step`."""
     if not isinstance(checkpoints, str):
         return _within(steps, whole_number(checkpoints, "checkpoints", least=None))
     if checkpoints == "off":
@@ -72,6 +75,8 @@ def choose_schedule(
             f'`checkpoints` is {checkpoints!r}. Pass "auto", "off" or a number of states.'
         )
     levels = levels_within(steps, _automatic_budget(steps, state_bytes))
+    cost = measure(step)
+    may_inline = is_tuning() and not may_stop and step.allows(Change.INLINE_STEPS)
     is_short = 1 < steps <= _ALWAYS_AFFORDABLE_STATES and may_inline
     is_small = steps * cost.operations <= _INLINED_OPERATIONS
     return Schedule(

@@ -5,8 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from metagrad._checks import PyTree, first_difference, strongly_typed
-from metagrad._vectors import real_scalar
+from metagrad._checks import PyTree, first_difference, real_scalar, strongly_typed
 
 SegmentFn: TypeAlias = Callable[..., tuple[PyTree, jax.typing.ArrayLike]]
 

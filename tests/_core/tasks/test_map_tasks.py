@@ -97,7 +97,7 @@ normalise_cotangent.defvjp(lambda x: (normalise_cotangent(x), None), lambda _, g
     ],
 )
 def test_rules_on_shared_values_act_as_under_vmap(shared, in_loss, flags, monkeypatch):
-    monkeypatch.setattr("metagrad._core.tasks.map_tasks._THREADED_FLOPS", 0)  # as if the tasks were large
+    monkeypatch.setattr("metagrad._cpu.tasks._THREADED_FLOPS", 0)  # as if the tasks were large
 
     def gradient(map_over, **flags):
         learner = mg.Learner(lambda p, batch, ctx: loss(in_loss(p), batch), optax.sgd(0.1), **flags)
@@ -131,7 +131,7 @@ def test_until_does_not_copy_a_frozen_body_per_task():
     assert temp_bytes(jax.grad(run), body[0], body, jnp.arange(32)) < 4 * body.nbytes
 
 
-def test_lanes_give_what_separate_calls_do():
+def test_tasks_side_by_side_give_what_separate_calls_do():
     def run(call, gain):
         def fn(xs):
             def body(carry, x):
@@ -146,14 +146,14 @@ def test_lanes_give_what_separate_calls_do():
 
         return weighted(jnp.stack(call(fn, list(random_like(jnp.zeros((3, 4, 3)), 0)))))
 
-    def in_lanes(fn, rows):
+    def together(fn, rows):
         return side_by_side(trace(fn, rows[0]), rows)
 
     def in_turn(fn, rows):
         return [fn(xs) for xs in rows]
 
     gradient = jax.grad(run, 1, has_aux=True)
-    assert_close(gradient(in_lanes, 0.7), gradient(in_turn, 0.7))
+    assert_close(gradient(together, 0.7), gradient(in_turn, 0.7))
 
 
 def test_a_chunk_bounds_the_memory_whatever_the_task_count():

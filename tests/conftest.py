@@ -4,6 +4,8 @@ from pathlib import Path
 import jax
 import pytest
 
+import metagrad as mg
+
 
 @pytest.fixture(autouse=True)
 def strict_jax():
@@ -28,6 +30,23 @@ def optimised():
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(params=[True, False], ids=["tuned", "untuned"])
+def tuning(request):
+    with mg.config.tuning(request.param):
+        yield
+
+
+@pytest.fixture(params=[(), ("jax_custom_vjp3", "jax_remat3")], ids=["default", "new-forms"])
+def jax_options(request):
+    """With these options, a `custom_vjp` and a checkpoint are traced to other primitives."""
+    before = {name: getattr(jax.config, name) for name in request.param}
+    for name in before:
+        jax.config.update(name, True)
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 from jax.interpreters import ad, batching
 
-from metagrad._jaxpr.primitives import stand_in
+from metagrad._jaxpr.primitives import policies_see_stand_ins, stand_in
 from metagrad._jaxpr.program import trace
 from metagrad._jaxpr.rewrite import Rewriter
 
@@ -98,7 +98,7 @@ batching.fancy_primitive_batchers[_product_p] = _batched
 
 def tuned_product(equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
     """The equations that stand for a native product, or None to keep it."""
-    if equation.primitive is not lax.dot_general_p:
+    if equation.primitive is not lax.dot_general_p or not policies_see_stand_ins():
         return None
     avals: Any = [atom.aval for atom in equation.invars]
     numbers = equation.params["dimension_numbers"]

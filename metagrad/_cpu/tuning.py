@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, primitives
+from jax.extend.core import Jaxpr, JaxprEqn
 
 from metagrad._checks import PyTree
 from metagrad._cpu import tasks
@@ -17,7 +17,8 @@ from metagrad._cpu.channels_last import with_channels_last
 from metagrad._cpu.convolution import tuned_convolution
 from metagrad._cpu.flat_products import tuned_product
 from metagrad._cpu.pooling import tuned_max_pool
-from metagrad._jaxpr.equations import checkpoint_of
+from metagrad._jaxpr.equations import as_jit, checkpoint_of
+from metagrad._jaxpr.primitives import policies_see_stand_ins
 from metagrad._jaxpr.program import Program
 from metagrad._jaxpr.rewrite import Rewriter, is_call_or_control_flow
 from metagrad._jaxpr.traits import Trait, is_platform_choice
@@ -68,11 +69,7 @@ def _taking_branch(index: int) -> Rewriter:
         if not is_platform_choice(equation):
             return None
         branch = equation.params["branches"][index]
-        return [
-            equation.replace(
-                equation.invars[1:], None, primitives.closed_call_p, {"call_jaxpr": branch}
-            )
-        ]
+        return [as_jit(equation.replace(equation.invars[1:]), branch)]
 
     return Rewriter(settle, is_call_or_control_flow)
 
@@ -84,9 +81,8 @@ def _stand_in(equation: JaxprEqn, around: Jaxpr) -> Sequence[JaxprEqn] | None:
 
 
 def _may_hold_stand_ins(equation: JaxprEqn) -> bool:
-    # Under `jax_remat3` a policy is never asked about a primitive that is not JAX's own.
     checkpoint = checkpoint_of(equation)
-    if checkpoint and checkpoint.policy and equation.primitive is not primitives.remat_p:
+    if checkpoint and checkpoint.policy and not policies_see_stand_ins():
         return False
     return is_call_or_control_flow(equation)
 

@@ -87,7 +87,9 @@ def is_call_of(equation: JaxprEqn, fn: Any) -> bool:
     if equation.primitive is not primitives.jit_p:
         return False
     source, code = opened(equation.params["jaxpr"]).debug_info, fn.__wrapped__.__code__
-    return (source.func_name, source.func_filename) == (code.co_name, code.co_filename)
+    # Its derivatives keep its name, but take or give more.
+    is_plain = (len(equation.invars), len(equation.outvars)) == (code.co_argcount, 1)
+    return is_plain and (source.func_name, source.func_filename) == (code.co_name, code.co_filename)
 
 
 def opened(jaxpr: Any) -> Jaxpr:
@@ -171,4 +173,23 @@ def calling(equation: JaxprEqn, fn: Callable[..., Sequence[Any]]) -> JaxprEqn:
     """An equation in place of this one, which gets its results from `fn(*operands)`."""
     with equation.ctx.manager:
         body = jax.make_jaxpr(lambda *xs: list(fn(*xs)))(*(atom.aval for atom in equation.invars))
-    return equation.replace(primitive=primitives.closed_call_p, params={"call_jaxpr": body})
+    return as_jit(equation, body)
+
+
+def as_jit(equation: JaxprEqn, body: Any) -> JaxprEqn:
+    """An equation in place of this one, which calls a closed jaxpr."""
+    counts = {1: len(equation.invars), 2: len(equation.outvars)}
+    params = {
+        name: value[:1] * counts[len(value)] if type(value) is tuple and value else value
+        for name, value in _jit_of_one_operand_and_two_results().items()
+    }
+    return equation.replace(primitive=primitives.jit_p, params=params | {"jaxpr": body})
+
+
+@functools.cache
+def _jit_of_one_operand_and_two_results() -> dict[str, Any]:
+    def rewritten(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return -x, x + x
+
+    with jax.disable_jit(False), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return jax.make_jaxpr(lambda x: jax.jit(rewritten)(x))(1.0).eqns[0].params

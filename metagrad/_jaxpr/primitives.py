@@ -60,6 +60,11 @@ def stand_in(
     return primitive
 
 
+def policies_see_stand_ins() -> bool:
+    """Under `jax_remat3`, a checkpoint asks its policy only about JAX's own primitives."""
+    return not jax.config.jax_remat3
+
+
 def original_of(equation: JaxprEqn) -> JaxprEqn:
     """The equation of JAX's own that `equation` stands for, which may be itself."""
     if equation.primitive not in _ORIGINALS:

@@ -19,7 +19,8 @@ def _let_through(stop: JaxprEqn, around: Jaxpr) -> Sequence[JaxprEqn] | None:
         if all(isinstance(atom, Literal) or atom not in followed for atom in equation.invars):
             continue
         followed.update(equation.outvars)
-        path += [equation.primitive] if equation.primitive is not lax.convert_element_type_p else []
+        if equation.primitive not in (lax.convert_element_type_p, lax.copy_p):
+            path.append(equation.primitive)
         if equation.primitive in (lax.min_p, primitives.stop_gradient_p):
             break
     return [stop.replace(primitive=lax.copy_p)] if path[-3:] == _FIRST_SCALE else None

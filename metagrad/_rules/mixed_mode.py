@@ -17,6 +17,7 @@ from metagrad._checks import PyTree
 from metagrad._jaxpr.arrays import Arrays, zeros_of
 from metagrad._jaxpr.equations import checkpoint_of
 from metagrad._jaxpr.program import Code, Program, trace
+from metagrad._jaxpr.recompute import recomputed
 from metagrad._jaxpr.rewrite import Rewriter
 from metagrad._jaxpr.slopes import Sparse, gradient, pull, push
 from metagrad._rules.custom_rule import Derivative, with_backward_pass
@@ -67,8 +68,8 @@ def _checkpoint_body(equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
     body = equation.params["jaxpr"]
     if any(map(checkpoint_of, body.eqns)):
         return None
-    recomputed = jax.make_jaxpr(jax.checkpoint(jaxpr_as_fun(body), prevent_cse=False))
-    return [equation.replace(params=equation.params | {"jaxpr": recomputed(*body.in_avals)})]
+    traced = jax.make_jaxpr(recomputed(jaxpr_as_fun(body), prevent_cse=False))
+    return [equation.replace(params=equation.params | {"jaxpr": traced(*body.in_avals)})]
 
 
 _with_checkpointed_scans = Rewriter(_checkpoint_body)

@@ -18,7 +18,7 @@ from jax import lax
 from metagrad._checks import PyTree
 from metagrad._jaxpr.arrays import Arrays, row_at, row_shapes, zeros_of
 from metagrad._jaxpr.program import Code, Program, trace
-from metagrad._jaxpr.slopes import Sparse, pull
+from metagrad._jaxpr.slopes import Sparse, pull, push
 from metagrad._rules.custom_rule import Derivative, with_backward_pass
 from metagrad._rules.forward_only import forward_only
 
@@ -55,14 +55,20 @@ def binomial_scan(
 
     def derive(inputs: Arrays, wanted: list[int]) -> Derivative:
         live, reached = _spread(code, wanted, carried)
-        inputs = [forward_only(x, refusal) if i in live else x for i, x in enumerate(inputs)]
-        results, stack = scan_of(inputs).storing(inputs[start : carried.stop], slots)
+
+        def guarded(inputs: Arrays) -> Arrays:
+            return [forward_only(x, refusal) if i in live else x for i, x in enumerate(inputs)]
+
+        def forward(inputs: Arrays, _: _Stack, tangents: Sparse) -> Sparse:
+            return dict(enumerate(push(plain, guarded(inputs), tangents)[1]))
 
         def backward(inputs: Arrays, stack: _Stack, cotangents: Sparse) -> Sparse:
-            grads = scan_of(inputs).backward(stack, live, cotangents)
+            grads = scan_of(guarded(inputs)).backward(stack, live, cotangents)
             return {i: forward_only(grads[i], refusal) for i in wanted}
 
-        return Derivative(results, reached, backward, saved=stack)
+        inputs = guarded(inputs)
+        results, stack = scan_of(inputs).storing(inputs[start : carried.stop], slots)
+        return Derivative(results, reached, backward, stack, forward)
 
     inputs = program.inputs(jax.tree.map(jnp.asarray, (carry, xs)))
     return program.result(with_backward_pass(plain, derive, inputs))

@@ -9,7 +9,7 @@ import numpy as np
 
 from metagrad._checks import PyTree, require_positive, whole_number
 from metagrad.diagnostics._landscape import Landscape, length
-from metagrad.diagnostics._report import page, some_of
+from metagrad.diagnostics._report import blaming, page, some_of
 from metagrad.diagnostics._slopes import Line, Reading, Verdict
 
 
@@ -46,12 +46,14 @@ class GradientCheck:
     Attributes:
         directions: Every comparison made.
         rtol: The relative tolerance.
+        operation: For a gradient that is not finite, the operation and the line that made it so.
 
     >>> assert check_gradient(jax.numpy.sin, 1.0)
     """
 
     directions: tuple[DirectionCheck, ...]
     rtol: float
+    operation: str | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -75,7 +77,7 @@ class GradientCheck:
         if broken := [row.leaf for row in self.directions if not math.isfinite(row.claimed)]:
             return (
                 f"Wrong: the gradient of {some_of(broken)} is not finite. "
-                "`diagnostics.trajectory` finds the step at which that starts."
+                f"{blaming(self.operation)}`diagnostics.trajectory` finds the step."
             )
         leaves = some_of([row.leaf for row in self.directions if row.verdict == self.verdict])
         if self.verdict == "wrong":
@@ -130,7 +132,8 @@ def check_gradient(
     land = Landscape(fn, meta, gradient)
     if not math.isfinite(land.value):
         raise ValueError(
-            f"`fn(meta)` is {land.value}, which has no slope. `diagnostics.trajectory` finds the "
+            f"`fn(meta)` is {land.value}, which has no slope. "
+            f"{blaming(land.culprit(of_gradient=False))}`diagnostics.trajectory` finds the "
             "step at which a value stops being finite."
         )
     if rtol is None:
@@ -154,7 +157,9 @@ def check_gradient(
             measured, bar = (best.slope, best.bar) if best else (math.nan, math.nan)
             row = DirectionCheck(land.names[i], kind, claim, measured, bar, verdict)
             checked.append((row, line))
-    return GradientCheck(_excuse_idle(checked, strongest, rtol), rtol)
+    is_ours_broken = gradient is None and not all(np.isfinite(x).all() for x in land.gradient)
+    operation = land.culprit(of_gradient=True) if is_ours_broken else None
+    return GradientCheck(_excuse_idle(checked, strongest, rtol), rtol, operation)
 
 
 def _directions(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metagrad._checks import PyTree, first_difference, named_leaves, real_scalar, require_function
+from metagrad._jaxpr.nonfinite import culprit
 from metagrad._jaxpr.precision import in_float64
 from metagrad._jaxpr.program import trace
 from metagrad._trees import combine, partition_real
@@ -52,6 +53,10 @@ class Landscape:
         if difference := first_difference(self._real, tree, "meta", dtypes=False):
             raise ValueError(f"From `meta` to `{name}`, {difference}. Pass a tree like `meta`.")
         return [np.asarray(leaf, np.float64) for leaf in jax.tree.leaves(tree)]
+
+    def culprit(self, *, of_gradient: bool) -> str | None:
+        """The operation that keeps the value, or JAX's gradient of it, from being finite."""
+        return culprit(jax.grad(self._fn) if of_gradient else self._fn, self._moved({}))
 
     def change(self, steps: Mapping[int, np.ndarray]) -> float:
         """How the value changes when the leaves with these numbers take these steps."""

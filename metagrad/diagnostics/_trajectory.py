@@ -14,10 +14,11 @@ from metagrad._core.loop.feeds import Feed, each, require_feed
 from metagrad._core.loop.loop import Step
 from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import State
+from metagrad._jaxpr.nonfinite import culprit
 from metagrad._trees import combine, is_inexact, partition
 from metagrad._vectors import norm
 from metagrad.diagnostics._landscape import require_concrete
-from metagrad.diagnostics._report import page, some_of
+from metagrad.diagnostics._report import blaming, page, some_of
 
 _FACTOR = 1e3  # the growth that counts as exploding, and the decay that counts as vanishing
 
@@ -32,6 +33,7 @@ class NonFinite:
             number of steps for the final loss.
         leaves: The paths at which it appears there, causes first: `batch/...`, `output/...`,
             then `state/...`.
+        operation: The operation that made it, and its line in your code. None if it was given.
 
     >>> import metagrad as mg
     >>> step = lambda x, _: (jnp.log(x), None)
@@ -42,6 +44,7 @@ class NonFinite:
     kind: Literal["value", "cotangent"]
     step: int
     leaves: tuple[str, ...]
+    operation: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     @property
     def leaf(self) -> str:
@@ -108,9 +111,10 @@ class Trajectory:
                 f"Not finite: the {way} pass first has a NaN or an infinity in "
                 f"{place or f'step {found.step} (counting from 0)'}, at {some_of(found.leaves)}."
             )
+            findings += [blaming(found.operation).strip()] * bool(found.operation)
             if found.kind == "value":
                 return findings
-            if self.explodes_at is None:
+            if self.explodes_at is None and not found.operation:
                 findings.append("Look there for a root, norm or log at zero, or a `where` on NaN.")
         if self.explodes_at is not None:
             findings.append(
@@ -190,13 +194,22 @@ def trajectory(
     batches, outputs, states = ({name: x[:ran] for name, x in part} for part in map(_listed, sizes))
     values = {name: np.append(size, states[name]) for name, size in _listed(start)}
     counted = [n for n in names if f"{n}/".startswith("state/params/") and isinstance(state, State)]
+    found = _first_bad_value(batches, outputs, values, value) or _first_bad_cotangent(cotangents)
+    if found:
+        floats, others = partition(state, is_inexact)
+
+        def run(floats: PyTree, feed: Feed) -> tuple[jax.Array, PyTree]:
+            ran = unroll(step, combine(floats, others), feed, checkpoints=checkpoints, until=until)
+            return real_scalar(loss(*ran), "loss"), ran
+
+        spoiled = run if found.kind == "value" else jax.grad(lambda *args: run(*args)[0])
+        found = dataclasses.replace(found, operation=culprit(spoiled, floats, feed))
     return Trajectory(
         loss=float(value),
         norms=np.hypot.reduce([cotangents[name] for name in counted or names]),
         cotangents=cotangents,
         values=values,
-        nonfinite=_first_bad_value(batches, outputs, values, value)
-        or _first_bad_cotangent(cotangents),
+        nonfinite=found,
     )
 
 

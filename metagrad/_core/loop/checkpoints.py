@@ -20,6 +20,7 @@ from metagrad._checks import PyTree, whole_number
 from metagrad._jaxpr.arrays import zeros_of
 from metagrad._jaxpr.costs import is_costly, measure
 from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.recompute import recomputed
 from metagrad._jaxpr.traits import Change
 from metagrad._rules.revolve import binomial_scan, step_evaluations
 from metagrad.config import is_tuning
@@ -203,8 +204,8 @@ def _nested_scan(
     for length in reversed(levels):
         # A loop's boundary stops the compiler from merging the recomputation away. A single step
         # has no loop, and so pays nothing unless it is inside another one.
-        recomputed = jax.checkpoint(body, prevent_cse=False, policy=policy)
-        body, policy = functools.partial(_scan, recomputed, length, schedule.inlined), None
+        again = recomputed(body, prevent_cse=False, policy=policy)
+        body, policy = functools.partial(_scan, again, length, schedule.inlined), None
     carry, outputs = body(carry, jax.tree.map(lambda x: x.reshape(*levels, *x.shape[1:]), xs))
     steps = math.prod(levels)
     return carry, jax.tree.map(lambda y: y.reshape(steps, *y.shape[len(levels) :]), outputs)

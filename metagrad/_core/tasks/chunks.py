@@ -14,6 +14,7 @@ from metagrad._jaxpr.arrays import row_shapes
 from metagrad._jaxpr.costs import measure
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.recompute import recomputed
 from metagrad._rules.exact import trace_exact
 
 _TOGETHER_BYTES = 2**30  # the most that "auto" lets one array of the tasks in hand take
@@ -61,9 +62,9 @@ def _in_turn(
     chunks, whole = count // size, count - count % size
     grouped = jax.tree.map(lambda x: x[:whole].reshape(chunks, size, *x.shape[1:]), tasks)
     # Outside a real loop, only `prevent_cse` stops the compiler from undoing the recomputation.
-    body = jax.checkpoint(run, prevent_cse=chunks == 1) if recompute else run
+    body = recomputed(run, prevent_cse=chunks == 1) if recompute else run
     results = jax.tree.map(lambda y: y.reshape(whole, *y.shape[2:]), lax.map(body, grouped))
     if whole == count:
         return results
-    rest = (jax.checkpoint(run) if recompute else run)(jax.tree.map(lambda x: x[whole:], tasks))
+    rest = (recomputed(run) if recompute else run)(jax.tree.map(lambda x: x[whole:], tasks))
     return jax.tree.map(lambda *parts: jnp.concatenate(parts), results, rest)

@@ -1,0 +1,29 @@
+"""The checkpoints that metagrad itself adds."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend.core import primitives
+
+from metagrad._checks import PyTree
+from metagrad._jaxpr.program import trace
+
+
+def recomputed(
+    fn: Callable[..., PyTree], *, prevent_cse: bool = True, policy: Any = None
+) -> Callable[..., PyTree]:
+    """`jax.checkpoint`, in its usual form even under `jax_remat3`.
+
+    That option's form is lost in forward mode, and in JAX 0.10 fails on some nested scans.
+    """
+    if not jax.config.jax_remat3:
+        return jax.checkpoint(fn, prevent_cse=prevent_cse, policy=policy)
+
+    def run(*args: PyTree) -> PyTree:
+        program = trace(fn, *args)
+        params = {"prevent_cse": prevent_cse, "policy": policy, "differentiated": False}
+        inputs, jaxpr = program.inputs(*args), program.code.jaxpr
+        return program.result(primitives.remat_p.bind(*inputs, jaxpr=jaxpr, **params))
+
+    return run

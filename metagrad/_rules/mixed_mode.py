@@ -44,13 +44,13 @@ def mixed_mode_gradient(loss: Program, params: PyTree) -> tuple[PyTree, PyTree]:
             results, slopes = push(blank.code, inputs, direction)
             return [*results, slopes[0]]
 
-        program = _with_checkpointed_scans(trace(with_slope, list(inputs)))
+        program = with_checkpointed_scans(trace(with_slope, list(inputs)))
         given[count] = jnp.ones_like(program.outputs[count])
         return pull(program, inputs, wanted, given)[1]
 
     def derive(inputs: Arrays, wanted: list[int]) -> Derivative:
         # Only now is memory at stake: training that is not differentiated recomputes nothing.
-        lean = functools.partial(with_gradient, _with_checkpointed_scans(blank).code)
+        lean = functools.partial(with_gradient, with_checkpointed_scans(blank).code)
         return Derivative(
             results=with_backward_pass(lean, derive, inputs),
             reached=[*blank.code.reached_from(wanted), *range(count, count + len(trained))],
@@ -72,4 +72,4 @@ def _checkpoint_body(equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
     return [equation.replace(params=equation.params | {"jaxpr": traced(*body.in_avals)})]
 
 
-_with_checkpointed_scans = Rewriter(_checkpoint_body)
+with_checkpointed_scans = Rewriter(_checkpoint_body)

@@ -17,7 +17,7 @@ from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.traits import Change, Trait
 from metagrad._rules import obstacles
 from metagrad._rules.exact import trace_exact
-from metagrad._rules.mixed_mode import mixed_mode_gradient
+from metagrad._rules.mixed_mode import mixed_mode_gradient, with_checkpointed_scans
 from metagrad._rules.skipped import with_zeros_kept
 
 MixedMode: TypeAlias = bool | Literal["auto"]
@@ -52,6 +52,11 @@ def choose(loss: Program, first_order: bool, mixed_mode: MixedMode, may_skip: bo
     if may_skip:
         gradient = functools.partial(safe_to_skip, gradient)
     return gradient
+
+
+def for_evaluation(loss: Program, mixed_mode: MixedMode) -> Program:
+    """The loss in a form whose own backward pass stores as little as that of a step."""
+    return with_checkpointed_scans(loss) if _mixes_modes(loss, mixed_mode) else loss
 
 
 def _mixes_modes(loss: Program, mixed_mode: MixedMode) -> bool:

@@ -135,6 +135,7 @@ class Learner:
 
     def _measure(self, state: State, batch: PyTree) -> Info:
         loss = self._trace_loss(None, state.params, batch, _context(state, training=False))
+        loss = gradients.for_evaluation(loss, self._mixed_mode)
         result = tuned(lambda loss: loss(None, state.params), loss)
         return Info(result.value, result.aux)
 

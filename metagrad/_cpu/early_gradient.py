@@ -17,7 +17,8 @@ from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.slopes import Sparse, gradient
 from metagrad._jaxpr.traits import Change
-from metagrad._rules.custom_rule import Derivative, with_backward_pass
+from metagrad._rules.custom_rule import Derivative, with_backward_pass, with_rule
+from metagrad._rules.exact import own_rule_made_exact
 
 MapRows: TypeAlias = Callable[[Program, PyTree], PyTree]
 
@@ -34,8 +35,8 @@ def with_early_gradients(map_rows: MapRows, program: Program, stacked: PyTree) -
         return jax.tree.leaves(map_rows(Program(list(inputs[:shared]), code), inputs[shared:]))
 
     def derive(inputs: Arrays, wanted: list[int]) -> Derivative | None:
-        reached, rows = code.reached_from(wanted), list(inputs[shared:])
-        stored = sum(len(rows[0]) * jnp.asarray(inputs[i]).nbytes for i in wanted if i < shared)
+        reached, count = code.reached_from(wanted), len(inputs[shared])
+        stored = sum(count * jnp.asarray(inputs[i]).nbytes for i in wanted if i < shared)
         is_one_scalar = [outputs[i].shape for i in reached] == [()]
         both_ends = [*(outputs[i] for i in reached), *(inputs[i] for i in wanted)]
         if not is_one_scalar or any(map(jnp.iscomplexobj, both_ends)):
@@ -44,16 +45,21 @@ def with_early_gradients(map_rows: MapRows, program: Program, stacked: PyTree) -
             return None
         (scalar,) = reached
 
-        def with_gradient(row: Arrays) -> tuple[Arrays, Arrays]:
-            return gradient(code, [*inputs[:shared], *row], wanted, scalar)
+        def with_gradients(inputs: Arrays) -> Arrays:
+            def one(row: Arrays) -> tuple[Arrays, Arrays]:
+                return gradient(code, [*inputs[:shared], *row], wanted, scalar)
+
+            rows = list(inputs[shared:])
+            return jax.tree.leaves(map_rows(trace(one, row_shapes(rows)), rows))
 
         def backward(_: Arrays, grads: Arrays, cotangents: Sparse) -> Sparse:
             pairs = zip(wanted, grads, strict=True)
             return {i: _scaled(rows, cotangents[scalar], summed=i < shared) for i, rows in pairs}
 
         with noted("early gradients", "rewrite"):
-            results, grads = map_rows(trace(with_gradient, row_shapes(rows)), rows)
-        return Derivative(results, reached, backward, saved=grads)
+            # As one operation, which spares JAX a search through it for tangents that it lacks.
+            found = with_rule(with_gradients, own_rule_made_exact, inputs)
+        return Derivative(found[: len(outputs)], reached, backward, saved=found[len(outputs) :])
 
     return program.result(with_backward_pass(plain, derive, program.inputs(stacked)))
 

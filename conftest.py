@@ -6,16 +6,21 @@ import os
 import jax
 import pytest
 
-jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_num_cpu_devices", 4)
-if jax.__version_info__[:2] == (0, 10):  # later releases refuse the first flag
-    flags = os.environ.get("XLA_FLAGS", "")
-    cheap = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ["XLA_FLAGS"] = f"{cheap} {flags}"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--thin", action="store_true", help="run every third case of each test")
+    parser.addoption("--optimised", action="store_true", help="compile as users do")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("--optimised"):
+        return
+    jax.config.update("jax_disable_most_optimizations", True)
+    if jax.__version_info__[:2] == (0, 10):  # later releases refuse the first flag
+        cheap = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        os.environ["XLA_FLAGS"] = f"{cheap} {os.environ.get('XLA_FLAGS', '')}"
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:

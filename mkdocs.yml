@@ -37,6 +37,7 @@ nav:
   - choosing.md
   - memory.md
   - scaling.md
+  - exactness.md
   - troubleshooting.md
   - diagnostics.md
   - hooks.md

@@ -27,9 +27,10 @@ def float32(strict_jax):
 @pytest.fixture
 def optimised():
     """For the few tests that run for longer than they compile."""
+    before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)
     yield
-    jax.config.update("jax_disable_most_optimizations", True)
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 @pytest.fixture(params=[True, False], ids=["tuned", "untuned"])

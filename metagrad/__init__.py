@@ -23,6 +23,7 @@ from metagrad._core.state import Context, Info, Loss, State
 from metagrad._core.tasks.map_tasks import map_tasks
 from metagrad._core.tasks.ragged import Ragged, ragged
 from metagrad._training.fit import fit
+from metagrad._training.replay.driver import replay
 
 __all__ = [
     "Context",
@@ -51,6 +52,7 @@ __all__ = [
     "plot",
     "ragged",
     "repeat",
+    "replay",
     "solvers",
     "stream",
     "unroll",

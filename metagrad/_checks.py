@@ -150,3 +150,12 @@ def first_difference(
         if dtypes and describe(was) != describe(now):
             return f"the dtype of {name} changes from {describe(was)} to {describe(now)}"
     return None
+
+
+def spell_bytes(count: float) -> str:
+    """Spell a size as `1.2 MB`."""
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.1f} GB"

@@ -63,7 +63,7 @@ class GradHook:
             return cotangents
 
         marked = on_backward(trace(rule, leaves), leaves, per_element=False)
-        return combine(structure.unflatten(marked), rest)
+        return combine(jax.tree.unflatten(structure, marked), rest)
 
     def remove(self) -> None:
         """Finish pending calls, then release `fn` and stop calling it. Nothing is recompiled."""
@@ -126,7 +126,9 @@ def map_grad(tree: Tree, fn: Callable[[PyTree], PyTree]) -> Tree:
 
     # Clipping takes a norm, whose own derivative is NaN at a zero gradient.
     program = with_safe_derivatives(trace(rule, leaves))
-    return combine(structure.unflatten(on_backward(program, leaves, per_element=True)), rest)
+    return combine(
+        jax.tree.unflatten(structure, on_backward(program, leaves, per_element=True)), rest
+    )
 
 
 def _has_gradient(leaf: Any) -> bool:

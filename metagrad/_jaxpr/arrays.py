@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import jax
 from jax import lax
+from jax.extend.core import get_opaque_trace_state
 from jax.interpreters import ad
 
 from metagrad._checks import PyTree
@@ -55,3 +56,8 @@ def varying_like(leaf: jax.Array, like: Any) -> jax.Array:
 def is_staging() -> bool:
     """Whether an enclosing jit or scan will compile this call."""
     return isinstance(lax.iota("int32", 1), jax.core.Tracer)
+
+
+def trace_level() -> object:
+    """A value that is equal for two calls under the very same transformation."""
+    return get_opaque_trace_state()

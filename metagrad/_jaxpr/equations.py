@@ -157,7 +157,7 @@ def alone(equation: JaxprEqn) -> Jaxpr:
     return _empty().replace(
         invars=inputs,
         outvars=outputs,
-        eqns=[equation.replace(inputs, outputs)],
+        eqns=[equation.replace([*inputs], outputs)],
         effects=equation.effects,
         is_high=_high_level(equation) is not None,
     )

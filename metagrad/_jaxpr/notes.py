@@ -2,11 +2,11 @@
 
 import re
 from contextlib import AbstractContextManager
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 
-Kind: TypeAlias = Literal["choice", "rewrite"]
+Kind: TypeAlias = Literal["choice", "rewrite", "size"]
 
 
 def noted(text: str, kind: Kind = "choice") -> AbstractContextManager[None]:
@@ -16,7 +16,7 @@ def noted(text: str, kind: Kind = "choice") -> AbstractContextManager[None]:
 
 def read_notes(lowered: Any) -> dict[Kind, tuple[str, ...]]:
     """The distinct labels of each kind in a lowered program."""
-    text, kinds = lowered.as_text(debug_info=True), ("choice", "rewrite")
+    text, kinds = lowered.as_text(debug_info=True), get_args(Kind)
     found: Any = {
         k: tuple(dict.fromkeys(re.findall(rf"metagrad_{k}\[(.*?)\]", text))) for k in kinds
     }

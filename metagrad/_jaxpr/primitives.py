@@ -62,7 +62,7 @@ def stand_in(
 
 def policies_see_stand_ins() -> bool:
     """Under `jax_remat3`, a checkpoint asks its policy only about JAX's own primitives."""
-    return not jax.config.jax_remat3
+    return not jax.config.values["jax_remat3"]
 
 
 def original_of(equation: JaxprEqn) -> JaxprEqn:

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Jaxpr
+from jax.interpreters import partial_eval
 
 from metagrad._checks import PyTree
 from metagrad._jaxpr.equations import called, opened, reached
@@ -30,6 +31,11 @@ class Code:
         """The output leaves that may have a derivative by these inputs."""
         flags = reached(self.jaxpr, [i in inputs for i in range(len(self.jaxpr.invars))])
         return [i for i, flag in enumerate(flags) if flag]
+
+    @functools.cached_property
+    def sources(self) -> list[int | None]:
+        """For each output leaf, the input that it merely hands on, if any."""
+        return [_source(self.jaxpr, position) for position in range(len(self.jaxpr.outvars))]
 
     @functools.cached_property
     def _signature(self) -> Hashable:
@@ -66,6 +72,16 @@ class Program:
         """The tree for the leaves that `code` gives."""
         return jax.tree.unflatten(jax.tree.structure(self.outputs), leaves)
 
+    def reached_from(self, arguments: Collection[int]) -> list[int]:
+        """The output leaves that may have a derivative by these leaves of the arguments."""
+        return self.code.reached_from({len(self.closure) + i for i in arguments})
+
+    def needed_for(self, outputs: Collection[int]) -> list[int]:
+        """The leaves of the arguments from which these output leaves are computed."""
+        jaxpr = self.code.jaxpr
+        _, used = partial_eval.dce_jaxpr(jaxpr, [i in outputs for i in range(len(jaxpr.outvars))])
+        return [i for i, is_used in enumerate(used[len(self.closure) :]) if is_used]
+
     def has(self, traits: Trait) -> bool:
         """Whether it holds any of these."""
         return bool(traits_of(self.code.jaxpr) & traits)
@@ -82,7 +98,7 @@ class Program:
 
     def passes_through(self, position: int) -> bool:
         """Whether the output leaf at `position` is the argument leaf there, untouched."""
-        return _source(self.code.jaxpr, position) == len(self.closure) + position
+        return self.code.sources[position] == len(self.closure) + position
 
 
 def trace(fn: Callable[..., PyTree], *args: PyTree) -> Program:

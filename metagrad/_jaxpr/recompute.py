@@ -17,7 +17,7 @@ def recomputed(
 
     That option's form is lost in forward mode, and in JAX 0.10 fails on some nested scans.
     """
-    if not jax.config.jax_remat3:
+    if not jax.config.values["jax_remat3"]:
         return jax.checkpoint(fn, prevent_cse=prevent_cse, policy=policy)
 
     def run(*args: PyTree) -> PyTree:

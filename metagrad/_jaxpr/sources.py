@@ -5,6 +5,7 @@ import linecache
 import os
 import sysconfig
 from types import CodeType
+from typing import Any
 
 import jax
 from jax.extend.core import JaxprEqn, primitives
@@ -20,7 +21,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "pur
 def source_of(equation: JaxprEqn) -> str | None:
     """The operation and its line, as in "`jnp.log(x)` at train.py:12". None if that is unknown."""
     traceback = equation.source_info.traceback
-    frames = zip(*traceback.raw_frames(), strict=True) if traceback else ()
+    frames: Any = zip(*traceback.raw_frames(), strict=True) if traceback else ()
     others = [frame for frame in frames if not frame[0].co_filename.startswith(_OURS_AND_JAX)]
     # A user's code may be installed too, so a library's line is better than none.
     own = [frame for frame in others if not frame[0].co_filename.startswith((*_INSTALLED, "<froz"))]

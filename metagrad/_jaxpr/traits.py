@@ -17,6 +17,7 @@ class Trait(enum.Flag):
     NONE = 0
     BACKWARD_RULE = enum.auto()  # a `custom_vjp`
     BRANCH = enum.auto()
+    CALLBACK = enum.auto()  # to Python or to foreign code, which may answer differently each time
     CHECKPOINT = enum.auto()
     CHECKPOINT_POLICY = enum.auto()
     EFFECT = enum.auto()  # a callback, a write to a reference, or the use of a named axis
@@ -82,6 +83,8 @@ def _own(equation: JaxprEqn) -> Trait:
         found |= Trait.CHECKPOINT | (Trait.CHECKPOINT_POLICY if checkpoint.policy else Trait.NONE)
     if has_backward_rule(equation):
         found |= Trait.BACKWARD_RULE
+    if equation.params.keys() & {"callback", "target_name"} and equation.outvars:
+        found |= Trait.CALLBACK
     if equation.effects:
         found |= Trait.EFFECT
     if equation.primitive is primitives.ne_p and equation.invars[0] is equation.invars[1]:

@@ -87,12 +87,12 @@ def with_backward_pass(
             given = dict(zip(wanted, vector, strict=True))
             if forward is None:
                 return [*map(push(function, point[:count], given)[1].__getitem__, reached)]
-            found = forward(point[:count], layout.unflatten(point[count:]), given)
+            found = forward(point[:count], jax.tree.unflatten(layout, point[count:]), given)
             return [found[i] for i in reached]
 
         def transpose(point: Arrays, vector: Arrays) -> Arrays:
             given = {reached[i]: cotangent for i, cotangent in live(vector).items()}
-            found = backward(point[:count], layout.unflatten(point[count:]), given)
+            found = backward(point[:count], jax.tree.unflatten(layout, point[count:]), given)
             return [found[i] for i in wanted]
 
         types = [jax.typeof(derivative.results[i]).to_tangent_aval() for i in reached]

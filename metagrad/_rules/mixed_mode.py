@@ -8,6 +8,7 @@ the other way round, which needs a symmetric Hessian and so is wrong for a surro
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ def mixed_mode_gradient(loss: Program, params: PyTree) -> tuple[PyTree, PyTree]:
     def backward(inputs: Arrays, _: None, cotangents: Sparse, wanted: list[int]) -> Sparse:
         given = {i: c for i, c in cotangents.items() if i < count}
         # All parameters move, so that the `jvp` uses up just the rules that the gradient did.
-        direction = {
+        direction: Any = {
             i: cotangents.get(count + n, zeros_of(inputs[i])) for n, i in enumerate(trained)
         }
 

@@ -8,6 +8,7 @@ pole that the rule is there to mend, or steps that it is there to get through, a
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, primitives
@@ -33,8 +34,9 @@ def _is_smooth(equation: JaxprEqn) -> bool:
     if primitive is lax.div_p:
         return isinstance(equation.invars[1], Literal)
     if primitive is lax.convert_element_type_p:  # unless it rounds, as a quantiser does
-        source, target = (atom.aval.dtype for atom in (*equation.invars, *equation.outvars))
-        return source == target or isinstance(equation.invars[0], Literal)
+        source: Any = equation.invars[0].aval
+        is_same = source.dtype == equation.params["new_dtype"]
+        return is_same or isinstance(equation.invars[0], Literal)
     return primitive.name in _SMOOTH
 
 

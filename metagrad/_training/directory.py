@@ -8,7 +8,6 @@ and only the first writes.
 import contextlib
 import dataclasses
 import json
-import os
 import re
 import shutil
 import warnings
@@ -20,13 +19,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from metagrad._checks import PyTree, describe, named_leaves
+from metagrad._checks import PyTree
 from metagrad._core.loop.loop import Leaves
-from metagrad._training import fingerprint, history, manifest, storage
+from metagrad._training import fingerprint, history, identity, manifest, storage
 from metagrad._training.arrays import as_bytes, on_host, placed_like, plain
 from metagrad._training.batches import Streamed
 from metagrad._training.blocks import Blocks
 from metagrad._training.hosts import Hosts
+from metagrad._training.manifest import FitManifest
 
 _STATE = re.compile(r"state-\d+(\.orbax-checkpoint-tmp.*)?")
 _OUTPUTS = re.compile(r"outputs-\d+\.bin")
@@ -37,28 +37,24 @@ class Directory:
 
     def __init__(self, path: Path, blocks: Blocks, hosts: Hosts, settings: dict[str, Any]) -> None:
         self.path = path
-        self.saved = manifest.Manifest()
+        self.saved = FitManifest()
         self.reported = 0  # the step of the history's last line
         self._blocks, self._hosts = blocks, hosts
         self._fingerprinter = fingerprint.Fingerprinter(blocks)
         self._identity: dict[str, Any] = {
             "settings": settings,
-            "state": _types(blocks.state_types, "state"),
-            "outputs": _types(blocks.output_types, "outputs"),
+            "state": identity.of_types(blocks.state_types, "state"),
+            "outputs": identity.of_types(blocks.output_types, "outputs"),
         }
 
     def resume(self, rows: list[np.ndarray]) -> Leaves:
         """Return the saved carry, and read the outputs so far into `rows`."""
         with self._hosts.jointly():
-            if self._hosts.leads and not (self.path / manifest.NAME).exists():
+            if self._hosts.leads and not FitManifest.is_in(self.path):
                 self._begin()
+        self._hosts.require_shared(self.path / FitManifest.NAME)
         with self._hosts.jointly():
-            if not (self.path / manifest.NAME).exists():
-                raise ValueError(
-                    f"Process {jax.process_index()} cannot see what process 0 wrote in "
-                    f"{self.path}. Choose a directory on a file system that all hosts share."
-                )
-            self.saved = manifest.read(self.path)
+            self.saved = FitManifest.read(self.path)
         self._hosts.require_same(self.saved.step, "directories")
         carry = self._blocks.initial
         if self.saved.step:
@@ -76,15 +72,15 @@ class Directory:
 
     def _begin(self) -> None:
         if found := [*self._entries(_STATE), *self._entries(_OUTPUTS), *self._history()]:
-            raise manifest.damaged(self.path, f"it has {found[0].name} but no {manifest.NAME}")
-        manifest.write(self.path, self.saved)
+            raise manifest.damaged(self.path, f"it has {found[0].name} but no {FitManifest.NAME}")
+        self.saved.write(self.path)
 
     def save(self, step: int, carry: Leaves, rows: list[np.ndarray], seconds: float) -> None:
         """Commit the state after `step` steps, and the outputs up to there."""
         if step == self.saved.step:
             return
         arrays = list(map(on_host, jax.tree.leaves(plain(self._blocks.state(carry)))))
-        saved = manifest.Manifest(
+        saved = FitManifest(
             step=step,
             seconds=seconds,
             fingerprint=self._fingerprinter.take(step, carry),
@@ -94,7 +90,7 @@ class Directory:
         with self._hosts.jointly():
             if self._hosts.leads:
                 saved = dataclasses.replace(saved, files=self._write(step, arrays, rows))
-                manifest.write(self.path, saved)
+                saved.write(self.path)
             self.saved = saved
             if self._hosts.leads:
                 self._drop_other_states()
@@ -127,7 +123,7 @@ class Directory:
         for field, current in self._identity.items():
             saved = getattr(self.saved, field)
             if saved != current:
-                raise self._another_run(_first_change(dict(saved), dict(current), field))
+                raise manifest.another_run(self.path, identity.first_change(saved, current, field))
         if self.saved.step > self._blocks.steps:
             raise ValueError(
                 f"The run in {self.path} has taken {self.saved.step} steps, but only "
@@ -143,13 +139,13 @@ class Directory:
         if not (difference := fingerprint.difference(saved, current, again)):
             return
         if self.saved.environment == fingerprint.environment():
-            error = self._another_run(difference)
+            error = manifest.another_run(self.path, difference)
             if isinstance(self._blocks.batches, Streamed):
                 error.add_note(
                     "Seed the stream so that it repeats, or use `replay=False` throughout."
                 )
             error.add_note(
-                f'If only the machine has changed, set "environment" to null in {manifest.NAME}.'
+                f'If only the machine has changed, set "environment" to null in {FitManifest.NAME}.'
             )
             raise error
         warnings.warn(
@@ -157,13 +153,6 @@ class Directory:
             f"hardware may explain that: it was saved with {self.saved.environment}. If a setting "
             "has changed, stop now and choose another directory.",
             stacklevel=2,
-        )
-
-    def _another_run(self, difference: str) -> ValueError:
-        return ValueError(
-            f"{self.path} holds a run of another model or with other settings: {difference}. "
-            "Choose another directory, or resume with the initial state, data and settings that "
-            "started it. It was left untouched."
         )
 
     def _read_state(self) -> Leaves:
@@ -178,14 +167,14 @@ class Directory:
         """Remove what a killed run wrote after its last save."""
         self._drop_other_states()
         for path in self._entries(_OUTPUTS):
-            _cut(path, self._committed(path.name)[0])
+            storage.cut(path, self._committed(path.name)[0])
         for path in self._history():
             content, size = path.read_bytes(), self._committed(path.name)[0]
             lines = content[:size].splitlines(keepends=True)
             # A step is reported after it is saved, so its own line is the first beyond the save.
             following = content[size:].splitlines(keepends=True)[:1]
             lines += [line for line in following if history.step_of(line) == self.saved.step]
-            _cut(path, sum(map(len, lines)))
+            storage.cut(path, sum(map(len, lines)))
             self.reported = (history.step_of(lines[-1]) or 0) if lines else 0
 
     def _drop_other_states(self) -> None:
@@ -206,10 +195,7 @@ class Directory:
 @contextlib.contextmanager
 def opened(directory: Any, blocks: Blocks, hosts: Hosts, settings: Any) -> Iterator[Directory]:
     """Check the arguments of `fit`, and hold the directory for this run alone."""
-    if not isinstance(directory, str | os.PathLike):
-        raise TypeError(f"`directory` is {directory!r}, but it must be a path. Pass a str or Path.")
-    if "://" in os.fspath(directory):
-        raise ValueError(f"`directory` is the URL {directory}. Pass a local or a mounted path.")
+    path = storage.local_path(directory)
     try:
         if not isinstance(settings, Mapping | None):
             raise TypeError(f"it is a {type(settings).__name__}")
@@ -218,15 +204,8 @@ def opened(directory: Any, blocks: Blocks, hosts: Hosts, settings: Any) -> Itera
         raise TypeError(
             f"`settings` must be a dict of JSON values ({error}). Convert them, as with `float`."
         ) from error
-    path = Path(directory).expanduser().absolute()
     hosts.require_same(zlib.crc32(json.dumps(settings, sort_keys=True).encode()), "`settings`")
-    with contextlib.ExitStack() as stack:
-        with hosts.jointly():
-            if path.is_file():
-                raise ValueError(f"{path} is a file, but a run needs a directory. Choose another.")
-            if hosts.leads:
-                path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(storage.locked(path))
+    with hosts.holding(path):
         yield Directory(path, blocks, hosts, settings)
 
 
@@ -236,20 +215,3 @@ def _state_name(step: int) -> str:
 
 def _outputs_name(index: int) -> str:
     return f"outputs-{index}.bin"
-
-
-def _types(tree: PyTree, root: str) -> list[list[str]]:
-    return [[name, describe(leaf)] for name, leaf in named_leaves(tree, root)]
-
-
-def _first_change(saved: dict[str, Any], current: dict[str, Any], field: str) -> str:
-    for name in saved | current:
-        was, now = saved.get(name, "absent"), current.get(name, "absent")
-        if was != now:
-            return f"{name} was {was} and is now {now}"
-    return f"the leaves of the {field} are in another order"
-
-
-def _cut(path: Path, size: int) -> None:
-    if path.stat().st_size > size:  # so that a finished run opens without write access
-        os.truncate(path, size)

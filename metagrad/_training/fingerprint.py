@@ -7,7 +7,6 @@ start and at the saved step. These summaries are stored, so their arithmetic is 
 
 import collections
 import functools
-import importlib.metadata
 from typing import Any, TypeAlias
 
 import jax
@@ -18,6 +17,7 @@ from metagrad._checks import PyTree, named_leaves
 from metagrad._core.loop.loop import Leaves
 from metagrad._training.arrays import on_host, plain
 from metagrad._training.blocks import Blocks
+from metagrad._training.identity import version
 
 Sketches: TypeAlias = dict[str, list[float]]  # per group of leaves: a tolerance, then three sums
 
@@ -71,15 +71,8 @@ def difference(saved: dict[str, Any], current: dict[str, Any], again: dict[str, 
 
 def environment() -> str:
     """What may change a step's arithmetic or random numbers when no setting has changed."""
-    versions = [f"{name} {_version(name)}" for name in ("metagrad", "jax", "optax", "flax")]
+    versions = [f"{name} {version(name)}" for name in ("metagrad", "jax", "optax", "flax")]
     return ", ".join([*versions, jax.devices()[0].device_kind])
-
-
-def _version(package: str) -> str:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
 
 
 def _sketch(tree: PyTree, origin: PyTree, root: str) -> Sketches:

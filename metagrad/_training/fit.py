@@ -3,10 +3,8 @@
 import contextlib
 import inspect
 import os
-import signal
 import threading
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -17,6 +15,7 @@ from metagrad._checks import PyTree, whole_number
 from metagrad._core.loop.feeds import Feed
 from metagrad._core.loop.loop import Carry, Step
 from metagrad._core.state import Info
+from metagrad._training import console
 from metagrad._training.arrays import checksum
 from metagrad._training.blocks import Blocks
 from metagrad._training.directory import Directory, opened
@@ -85,7 +84,7 @@ def fit(
     if not len(feed):
         return blocks.state(blocks.initial), blocks.outputs(blocks.empty_rows())
     periods = save_every, callback_every or save_every
-    hosts = Hosts(shared=directory is not None or blocks.spans_hosts)
+    hosts = Hosts("fit", shared=directory is not None or blocks.spans_hosts)
     if hosts.are_several:
         stops = np.array([len(feed), *periods, callback is None, check_finite])
         hosts.require_same(checksum([stops, *blocks.inputs]), "states, data or options")
@@ -95,7 +94,7 @@ def fit(
             store = stack.enter_context(opened(directory, blocks, hosts, settings))
         run = _Run(blocks, hosts, store, callback, *periods, check_finite)
         if store:
-            stack.enter_context(_deferred_interrupt(interrupted))
+            stack.enter_context(console.deferred_interrupt(interrupted))
         has_bar = progress and jax.process_index() == 0
         show = stack.enter_context(_bar(run.done, len(feed))) if has_bar else None
         run.finish(interrupted, show)
@@ -217,32 +216,8 @@ def _require_signature(callback: Any) -> None:
 
 
 @contextlib.contextmanager
-def _deferred_interrupt(interrupted: threading.Event) -> Iterator[None]:
-    """Make the first Ctrl-C only set a flag. A second one interrupts at once."""
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-
-    def defer(*_: object) -> None:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        interrupted.set()
-
-    signal.signal(signal.SIGINT, defer)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-@contextlib.contextmanager
 def _bar(done: int, steps: int) -> Iterator[Callable[[int, PyTree], None]]:
-    with warnings.catch_warnings():
-        # Without ipywidgets a notebook gets the text bar, which is nothing to warn about.
-        warnings.filterwarnings("ignore", "IProgress not found")
-        from tqdm.auto import tqdm
-
-    with tqdm(initial=done, total=steps, unit="step", miniters=1, dynamic_ncols=True) as bar:
+    with console.bar(done, steps) as bar:
 
         def show(done: int, outputs: PyTree) -> None:
             if isinstance(outputs, Info):

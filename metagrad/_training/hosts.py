@@ -2,15 +2,19 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 import numpy as np
+
+from metagrad._training import storage
 
 
 class Hosts:
     """The processes that take part in a run: all of them if it is `shared`, or else this one."""
 
-    def __init__(self, *, shared: bool) -> None:
+    def __init__(self, caller: str, *, shared: bool) -> None:
+        self._caller = caller
         self.are_several = shared and jax.process_count() > 1
         self.leads = not self.are_several or jax.process_index() == 0
 
@@ -32,14 +36,40 @@ class Hosts:
             self.gather(True)
             raise
         if failed := np.flatnonzero(self.gather(False)).tolist():
-            raise RuntimeError(f"`fit` failed in process {failed[0]}. Its output has the cause.")
+            raise RuntimeError(
+                f"`{self._caller}` failed in process {failed[0]}. Its output has the cause."
+            )
 
     def require_same(self, checksum: int, what: str) -> None:
         """JAX takes a host's own array to be a copy of every other host's, and does not check."""
         checksums = self.gather(checksum)[:, 0]
         if others := np.flatnonzero(checksums != checksums[0]).tolist():
             raise ValueError(
-                f"Processes 0 and {others[0]} gave `fit` different {what}. Give all the same, with "
-                "one seed. To give each process its own part of an array, build it with "
-                "`jax.make_array_from_process_local_data`."
+                f"Processes 0 and {others[0]} gave `{self._caller}` different {what}. Give all "
+                "the same, with one seed. To give each process its own part of an array, build it "
+                "with `jax.make_array_from_process_local_data`."
             )
+
+    @contextlib.contextmanager
+    def holding(self, folder: Path) -> Iterator[None]:
+        """Make a run's directory, and keep other runs out of it."""
+        with contextlib.ExitStack() as stack:
+            with self.jointly():
+                if folder.is_file():
+                    raise ValueError(
+                        f"{folder} is a file, but a run needs a directory. Choose another."
+                    )
+                if self.leads:
+                    folder.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(storage.locked(folder))
+            self.require_shared(folder)
+            yield
+
+    def require_shared(self, path: Path) -> None:
+        """Check that every process sees what the first one has written."""
+        with self.jointly():
+            if not path.exists():
+                raise ValueError(
+                    f"Process {jax.process_index()} cannot see {path}, which process 0 wrote. "
+                    "Choose a directory on a file system that all hosts share."
+                )

@@ -18,6 +18,15 @@ EMPTY: Extent = (0, 0)
 _CHUNK_BYTES = 2**24
 
 
+def local_path(directory: Any) -> Path:
+    """Check the argument `directory`."""
+    if not isinstance(directory, str | os.PathLike):
+        raise TypeError(f"`directory` is {directory!r}, but it must be a path. Pass a str or Path.")
+    if "://" in os.fspath(directory):
+        raise ValueError(f"`directory` is the URL {directory}. Pass a local or a mounted path.")
+    return Path(directory).expanduser().absolute()
+
+
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keep other runs out of `folder`. The lock leaves no file, and dies with the process."""
@@ -53,6 +62,12 @@ def append(path: Path, content: bytes | memoryview) -> None:
     """Add to the end of a file, which need not exist."""
     with path.open("ab") as file:
         file.write(content)
+
+
+def cut(path: Path, size: int) -> None:
+    """Drop what follows a file's first `size` bytes."""
+    if path.stat().st_size > size:  # so that a finished run opens without write access
+        os.truncate(path, size)
 
 
 def replace(path: Path, text: str) -> None:

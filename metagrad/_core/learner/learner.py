@@ -1,6 +1,7 @@
 """One differentiable optimizer step."""
 
 import contextlib
+import functools
 from typing import Any
 
 import jax
@@ -16,9 +17,12 @@ from metagrad._checks import (
     require_function,
     same_structure,
     strongly_typed,
+    whole_number,
 )
+from metagrad._core import savings
 from metagrad._core.learner import gradients
 from metagrad._core.learner.losses import LossFn, call_loss
+from metagrad._core.learner.microbatches import in_parts
 from metagrad._core.learner.trainable import Trainable, partition_trainable, require_differentiable
 from metagrad._core.state import Context, Info, Loss, State
 from metagrad._cpu.tuning import tuned
@@ -50,6 +54,11 @@ class Learner:
             same. `"auto"` does so for a large loss with a `scan` or a `jax.checkpoint`. A loss with
             a hook, a `custom_vjp` or a side effect is differentiated in the usual way, and so is
             one whose optimizer looks for NaN.
+        microbatches: Cut the leading axis of each array in the batch into this many parts, and
+            step on the mean of their losses, weighted by their sizes. Memory is then one part's,
+            at every order. `model_state` passes through the parts in order, and part i gets the
+            key `fold_in(ctx.key, i)`. In `aux`, an axis of examples is joined again; otherwise
+            floats are averaged, and integers summed.
 
     >>> def loss(params, batch, ctx):
     ...     return (params - batch) ** 2
@@ -69,6 +78,7 @@ class Learner:
         trainable: Trainable = None,
         first_order: bool = False,
         mixed_mode: gradients.MixedMode = "auto",
+        microbatches: int = 1,
     ) -> None:
         require_function(loss, "loss", "Learner(loss, optimizer)")
         if isinstance(mixed_mode, str) and mixed_mode != "auto":
@@ -78,6 +88,7 @@ class Learner:
         self._trainable = trainable
         self._first_order = first_order
         self._mixed_mode = mixed_mode
+        self._microbatches = whole_number(microbatches, "microbatches", least=1)
         self._compiled_update = jax.jit(self._update)
         self._compiled_measure = jax.jit(self._measure)
 
@@ -142,7 +153,10 @@ class Learner:
     def _trace_loss(self, frozen: PyTree, active: PyTree, batch: PyTree, ctx: Context) -> Program:
         def loss(frozen: PyTree, active: PyTree) -> Loss:
             params = active if frozen is None else combine(active, frozen)
-            return call_loss(self._loss, params, batch, ctx)
+            on_batch = functools.partial(call_loss, self._loss, params)
+            if self._microbatches == 1:
+                return on_batch(batch, ctx)
+            return in_parts(on_batch, batch, ctx, self._microbatches)
 
         return with_surrogates_used_once(trace_exact(loss, frozen, active))
 
@@ -171,7 +185,8 @@ class Learner:
             gradient = gradients.choose(loss, self._first_order, self._mixed_mode, may_skip)
             return gradient(loss, frozen, active)
 
-        result, grads = tuned(differentiate, loss)
+        with savings.noted_step(loss, batch, self._microbatches):
+            result, grads = tuned(differentiate, loss)
         value = value_fn(constant(active)) if self._first_order else result.value
         params, opt_state = (with_zeros_kept(update) if may_skip else update)(grads, value)
         return params, opt_state, state.step + 1, result

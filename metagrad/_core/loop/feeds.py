@@ -72,7 +72,7 @@ class Stream(Feed):
 
 
 def stream(iterable: Iterable[PyTree], steps: int, *, replay: bool = True) -> Feed:
-    """Give `fit` a batch from the host at each step: from a generator, Grain or a DataLoader.
+    """Give `fit` or `replay` each batch from the host: a generator, Grain or a DataLoader.
 
     All batches must have one structure, shape and dtype. An iterable that can start again, as a
     DataLoader can, does so when it runs out.
@@ -101,8 +101,8 @@ def require_feed(feed: object) -> None:
     """Reject a stream, and bare data, whose meaning would have to be guessed from its shape."""
     if isinstance(feed, Stream):
         raise TypeError(
-            "`feed` is a `stream`, which only `fit` can read, since a compiled loop cannot wait "
-            "for the host. Stack the batches and use `each`, or use `fit`."
+            "`feed` is a `stream`, which only `fit` and `replay` can read, since a compiled loop "
+            "cannot wait for the host. Stack the batches and use `each`, or use one of those."
         )
     if not isinstance(feed, Feed):
         kind = "an array" if hasattr(feed, "shape") else f"a {type(feed).__name__}"

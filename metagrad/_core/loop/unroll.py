@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from metagrad._checks import PyTree
+from metagrad._checks import PyTree, spell_bytes
+from metagrad._core import savings
 from metagrad._core.loop.checkpoints import Checkpoints, Schedule, checkpointed_scan
 from metagrad._core.loop.feeds import Feed
+from metagrad._core.loop.interception import intercepted
 from metagrad._core.loop.loop import Carry, Leaves, Loop, Step, prepare
-from metagrad._core.plan import spell_bytes
 from metagrad._jaxpr.arrays import is_staging
 from metagrad._jaxpr.notes import noted
 from metagrad._trees import combine
@@ -53,9 +54,15 @@ def unroll(
     (8.0, 12.0)
     """
     loop, carry = prepare(step, state, feed, checkpoints, truncate, until)
+    if not loop.skipped and (answer := intercepted(step, state, feed, until)):
+        return answer
     run = _tuned_run if is_staging() else _compiled_run(jax.tree.structure(loop))
-    states = f"states of {spell_bytes(sum(leaf.nbytes for leaf in jax.tree.leaves(carry)))}"
-    with noted(f"unroll of {loop.tracked} steps: {loop.schedule.describe(loop.tracked, states)}"):
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(carry))
+    chosen = loop.schedule.describe(loop.tracked, f"states of {spell_bytes(size)}")
+    with (
+        noted(f"unroll of {loop.tracked} steps: {chosen}"),
+        savings.noted_loop(loop.schedule.slots or sum(loop.schedule.levels), size),
+    ):
         carry, outputs = run(loop, carry, feed.xs)
     fixed = lax.stop_gradient(loop.fixed) if loop.skipped else loop.fixed
     return jax.tree.unflatten(jax.tree.structure(state), combine(carry, fixed)), outputs

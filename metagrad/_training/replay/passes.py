@@ -1,0 +1,220 @@
+"""The two passes of a replay.
+
+State t is the one after t steps. The measurement is the last thing to read a state, so each group
+of measurements passes through states `steps`, ..., 0. What to do next follows from what is stored
+and how far each group is, which makes every moment one to resume from.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from metagrad._jaxpr.arrays import Arrays
+from metagrad._jaxpr.slopes import Sparse
+from metagrad._jaxpr.traits import Trait
+from metagrad._training.arrays import checksum, on_host, placed
+from metagrad._training.replay.programs import Programs
+from metagrad._training.replay.rows import Rows
+from metagrad._training.replay.shelves import DIGESTS, InMemory, OnDisk, ReplayManifest
+
+_DIGEST = [jax.ShapeDtypeStruct((), np.uint32)]
+# A step of pure JAX fails to repeat itself only through the hardware, which then does so often.
+_SPOT_CHECK_EVERY = 32
+
+
+class Passes:
+    """A replay in progress."""
+
+    def __init__(self, programs: Programs, rows: Rows, shelf: InMemory | OnDisk) -> None:
+        self._programs, self._rows, self._shelf = programs, rows, shelf
+        self.slots = 0
+        self.stored: list[int] = []  # in order; state 0 is made again, and is never among them
+        self.latest: int | None = None  # a state that a save kept beside those
+        self.remaining: list[int] = []  # per group, how many states it has yet to pass
+        self.seen = 0  # how many states have their digest on the shelf
+        self._hand: tuple[int, Arrays] | None = None  # the state being worked on
+        self._active: tuple[int, jax.Array, Sparse] | None = None  # a group, on the device
+        self._parked: dict[int, str] = {}  # the record of each group's values and cotangent
+
+    def resume(self, saved: ReplayManifest, shelf: OnDisk) -> None:
+        """Go on from a save. A state that has gone is computed again."""
+        self.stored = [step for step in saved.stored if shelf.has(_state(step))]
+        self.latest = saved.latest if shelf.has(_latest(saved.latest)) else None
+        self.remaining = list(saved.remaining)
+        self.seen = saved.files.get(DIGESTS, (0, 0))[0] // 4
+        self._parked = {
+            group: _cotangent(group, left)
+            for group, left in enumerate(self.remaining)
+            if 0 < left <= self._rows.steps
+        }
+
+    def state_names(self) -> list[str]:
+        """The records that hold states."""
+        return [*map(_state, self.stored), _latest(self.latest)]
+
+    def run(self) -> Iterator[None]:
+        """Do all that remains, a step at a time. It may be saved between any two."""
+        while top := max(self.remaining):
+            yield from self._advance_to(top - 1)
+            # Each group takes all the states that are in a row, so that it is swapped least often.
+            low, stored = top - 1, {0, *self.stored}
+            while low - 1 in stored:
+                low -= 1
+            groups = [group for group, left in enumerate(self.remaining) if left > low]
+            for group in groups:
+                yield from self._reverse(group, low, is_last=group == groups[-1])
+
+    def put_down(self) -> None:
+        """Put all that is only on the device on the shelf too."""
+        if self._hand is not None and self._hand[0] not in (0, self.latest, *self.stored[-1:]):
+            self._shelf.put(_latest(self._hand[0]), self._hand[1])
+            self.latest = self._hand[0]
+        self._park()
+
+    def _advance_to(self, target: int) -> Iterator[None]:
+        while self.stored and self.stored[-1] > target:
+            self._shelf.drop(_state(self.stored.pop()))
+        step = stop = self.stored[-1] if self.stored else 0
+        stops: list[int] = []
+        while stop < target:
+            free = max(0, self.slots - len(self.stored) - len(stops))
+            stops.append(stop := stop + _first_leg(target + 1 - stop, free + 1))
+        if self.latest is not None and step < self.latest <= target:
+            step = self.latest
+        self._hand = step, self._load(step)
+        to_store = set(stops[:-1])
+        while step < target:
+            self._read_through(step)
+            following = self._programs.advance(self._hand[1], self._rows.at(step, self._shelf))
+            digest = self._programs.digest(following)
+            # The device is busy with that while the host writes and reads.
+            if step in to_store:
+                self._shelf.put(_state(step), self._hand[1])
+                self.stored.append(step)
+            self._read_through(step + 1)
+            self._compare(step + 1, digest)
+            self._hand = (step := step + 1), following
+            del following
+            yield
+
+    def _reverse(self, group: int, low: int, *, is_last: bool) -> Iterator[None]:
+        programs, shelf, last = self._programs, self._shelf, self._rows.steps
+        self._activate(group)
+        step = self.remaining[group] - 1
+        is_in_hand = self._hand is not None and self._hand[0] == step
+        carry = self._hand[1] if self._hand and is_in_hand else self._load(step)
+        calls_host = programs.pieces.step.has(Trait.CALLBACK)
+        while True:
+            if self._active is None:
+                self._active = group, *programs.seed(carry, group)
+            else:
+                x = self._rows.at(step, shelf)
+                if calls_host or (not group and (last - 1 - step) % _SPOT_CHECK_EVERY == 0):
+                    self._compare(step + 1, programs.digest(programs.advance(carry, x)))
+                self._active = *self._active[:2], programs.retreat(carry, x, self._active[2])
+            self.remaining[group] = step
+            self._hand = None if is_last else self._hand
+            del carry
+            if step > low:
+                carry = self._load(step - 1)  # while the device is busy
+            jax.block_until_ready(self._active)  # or the host would run ahead, and fill the device
+            if not step:
+                self._finish()
+            yield
+            if (step := step - 1) < low:
+                return
+
+    def _activate(self, group: int) -> None:
+        if self._active is not None and self._active[0] == group:
+            return
+        self._park()
+        self._active = None
+        if group in self._parked:
+            types = self._programs.value_type, self._programs.cotangent_types
+            leaves, layout = jax.tree.flatten(types)
+            arrays = self._shelf.get(self._parked[group], leaves)
+            self._active = group, *jax.tree.unflatten(layout, placed(arrays, leaves, own=True))
+
+    def _park(self) -> None:
+        if self._active is None:
+            return
+        group, before = self._active[0], self._parked.get(self._active[0])
+        if (name := _cotangent(group, self.remaining[group])) != before:
+            self._shelf.put(name, jax.tree.leaves(self._active[1:]))
+            self._parked[group] = name
+            if before:
+                self._shelf.drop(before)
+
+    def _finish(self) -> None:
+        assert self._active is not None
+        (group, values, cotangent), self._active = self._active, None
+        leaves = map(on_host, self._programs.finish(cotangent))
+        gradient = [np.broadcast_to(leaf, (len(values), *leaf.shape[1:])) for leaf in leaves]
+        self._shelf.put(gradient_name(group), [values, *gradient])  # type: ignore[list-item]
+        if group in self._parked:
+            self._shelf.drop(self._parked.pop(group))
+
+    def _read_through(self, step: int) -> None:
+        read = self._rows.read_through(step, self._shelf)
+        if read and self._shelf.hosts.are_several:
+            self._shelf.hosts.require_same(checksum(read), "batches")
+
+    def _load(self, step: int) -> Arrays:
+        programs, shelf = self._programs, self._shelf
+        if not step:
+            self._compare(0, programs.digest(carry := programs.start()))
+            return carry
+        name = _latest(step) if step == self.latest else _state(step)
+        carry = placed(shelf.get(name, programs.carry_types), programs.carry_types)
+        if isinstance(shelf, OnDisk) and on_host(programs.digest(carry)) != self._digest_of(step):
+            raise shelf.bad_state(name)
+        return carry
+
+    def _digest_of(self, step: int) -> np.ndarray:
+        return self._shelf.row(DIGESTS, step, _DIGEST)[0]
+
+    def _compare(self, step: int, digest: jax.Array) -> None:
+        if step == self.seen:
+            self._shelf.append(DIGESTS, [on_host(digest)])
+            self.seen += 1
+        elif on_host(digest) != self._digest_of(step):
+            where = f"step {step} of {self._rows.steps} (batch {step - 1}, counting from 0)"
+            raise RuntimeError(
+                f"Training does not repeat itself: {where if step else '`make`'} gave another "
+                "state than it did the first time, so the gradient would be wrong. Draw all "
+                "randomness from `ctx.key`, and make callbacks return the same each time. On a "
+                "GPU, set `XLA_FLAGS=--xla_gpu_deterministic_ops=true`. Resume on the hardware "
+                "and the JAX that began the run."
+            )
+
+
+def _first_leg(states: int, slots: int) -> int:
+    """How far to run before storing again, to reverse `states` with `slots`, the first's included.
+
+    This is the split of Griewank and Walther (2000), which recomputes the least.
+    """
+    if slots == 1:
+        return states - 1
+    repeats = next(r for r in itertools.count(1) if math.comb(slots + r, r) >= states)
+    fewer = math.comb(slots + repeats - 1, slots)
+    return min(fewer, states - fewer + math.comb(slots + repeats - 2, slots))
+
+
+def _state(step: int) -> str:
+    return f"state-{step}.bin"
+
+
+def _latest(step: int | None) -> str:
+    return f"latest-{step}.bin"
+
+
+def _cotangent(group: int, step: int) -> str:
+    return f"cotangent-{group}-{step}.bin"
+
+
+def gradient_name(group: int) -> str:
+    """The record of a finished group's values and gradient."""
+    return f"gradient-{group}.bin"

@@ -1,0 +1,10 @@
+"""How much each training example moves a measurement, and whether that predicts retraining.
+
+The derivative by each example's weight is exact. It predicts the effect of dropping a few percent
+of the data if training is smooth and repeats itself (Ilyas and Engstrom 2025, arXiv 2504.16430).
+"""
+
+from metagrad.attribution._check import Retraining, check
+from metagrad.attribution._influence import influence
+
+__all__ = ["Retraining", "check", "influence"]

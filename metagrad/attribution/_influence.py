@@ -1,0 +1,78 @@
+"""The derivative of measurements by each example's weight."""
+
+import os
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from metagrad._checks import PyTree
+from metagrad._core.loop.feeds import each
+from metagrad._jaxpr.arrays import is_staging
+from metagrad._jaxpr.program import Program
+from metagrad._training.replay.budget import Budget
+from metagrad._training.replay.driver import Options, run_pieces
+from metagrad._training.replay.rows import Rows
+from metagrad.attribution._problem import Examples, Problem, Train
+
+
+def influence(
+    train: Train,
+    measure: Callable[..., ArrayLike],
+    examples: Examples,
+    *,
+    queries: PyTree = None,
+    directory: str | os.PathLike[str] | None = None,
+    checkpoints: Budget | None = None,
+    group: Budget = "auto",
+    progress: bool = False,
+) -> jax.Array:
+    """The derivative of `measure(train(weights))` by each example's weight, where all are 1.
+
+    If `measure` is a loss, an example with a negative influence helps. Dropping a set of examples
+    changes the measurement by about minus the sum of their influences.
+
+    With several measurements, a `directory` or `checkpoints`, the longest `unroll` in `train` is
+    run by `replay`. For that, `train` must call it outside any jit, without `truncate`, and use
+    only its final state. Otherwise all is one program, as under `jax.jacrev`.
+
+    Args:
+        train: `train(weights)` runs `unroll` with each example's loss multiplied by its weight,
+            and returns the model. Large arrays that it closes over are not baked in.
+        measure: `measure(model)`, a scalar such as a held-out loss, or a vector of them.
+        examples: The number of examples, or the weights' shape, such as `(examples, tokens)`.
+        queries: As for `replay`: a row for each scalar `measure(model, row)`.
+        directory: As for `replay`: where to store states, and to resume from.
+        checkpoints: As for `replay`: how many states to store, or `"auto"`.
+        group: As for `replay`.
+        progress: As for `replay`.
+
+    Returns:
+        An array shaped like the weights, with a leading axis if there are several measurements.
+
+    >>> import jax.numpy as jnp, optax, metagrad as mg
+    >>> targets = jnp.array([1.0, 1.0, -1.0])
+    >>> def train(weights):
+    ...     learner = mg.Learner(lambda w, _, ctx: weights @ (w - targets) ** 2, optax.sgd(0.1))
+    ...     return mg.unroll(learner.step, learner.init(0.0), mg.repeat(None, 50))[0].params
+    >>> [round(float(x), 2) for x in influence(train, lambda w: (w - 1) ** 2, 3)]
+    [-0.3, -0.3, 0.59]
+    >>> influence(train, lambda w, goal: (w - goal) ** 2, 3, queries=targets).shape
+    (3, 3)
+    """
+    options = Options(directory, "auto" if checkpoints is None else checkpoints, progress, group)
+    problem = Problem(train, measure, examples, queries)
+    is_asked = directory is not None or checkpoints is not None
+    is_traced = is_staging() or any(isinstance(x, jax.core.Tracer) for x in problem.whole.closure)
+    if problem.steps and (is_asked or (problem.whole.outputs.ndim and not is_traced)):
+        numbers = np.arange(problem.steps, dtype=np.int32)
+        if pieces := problem.pieces(numbers):
+            return run_pieces(pieces, problem.ones, Rows(each(numbers)), queries, options)[1]
+    if is_asked:
+        raise ValueError(
+            "`directory` and `checkpoints` need an `unroll` to replay, and `train` has none that "
+            "will do. Call `unroll` in `train` itself, outside any jit, without `truncate` and for "
+            "a step or more, and use only its final state."
+        )
+    return jax.jit(jax.jacrev(Program.__call__, argnums=1))(problem.whole, problem.ones)

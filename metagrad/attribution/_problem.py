@@ -1,0 +1,96 @@
+"""A user's `train` and `measure`, as one program, or cut at its `unroll` into pieces to replay."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from metagrad._checks import PyTree, require_function, whole_number
+from metagrad._core.loop.feeds import Feed, each
+from metagrad._core.loop.interception import intercepting
+from metagrad._core.loop.loop import Leaves, Loop, prepare
+from metagrad._jaxpr.arrays import row_at, zeros_of
+from metagrad._jaxpr.program import trace
+from metagrad._training.replay.pieces import Pieces, measurement, require_queries, trace_pieces
+
+Train: TypeAlias = Callable[[jax.Array], PyTree]
+Examples: TypeAlias = int | tuple[int, ...]
+
+
+class Problem:
+    """The checked arguments of `influence` or `check`.
+
+    Attributes:
+        ones: The weights of the run with all the data.
+        whole: From the weights, all measurements.
+        steps: Of the longest `unroll` that `train` makes itself, or None.
+    """
+
+    def __init__(
+        self, train: Train, measure: Callable[..., ArrayLike], examples: Examples, queries: PyTree
+    ) -> None:
+        require_function(train, "train", "train(weights) -> model")
+        require_function(measure, "measure", "measure(model) -> scalar")
+        require_queries(queries)
+        sizes = examples if isinstance(examples, tuple | list) and examples else [examples]
+        self.ones = jnp.ones([whole_number(size, "examples", least=1) for size in sizes])
+        self._train, self._measure, self._queries = train, measure, queries
+        self._lengths: list[int] = []
+        self.whole = trace(self._all_measurements, self.ones)
+        self.steps = max(self._lengths, default=None)
+        if not self.whole.reached_from([0]):
+            raise ValueError(
+                "The measurement has no derivative by the weights. In `train`, multiply each "
+                "example's loss by its weight; in `measure`, use a loss rather than a count such "
+                "as accuracy."
+            )
+
+    def _all_measurements(self, weights: jax.Array) -> jax.Array:
+        with intercepting(lambda step, state, feed, until: self._lengths.append(len(feed))):
+            model = self._train(weights)
+        if self._queries is None:
+            return measurement(self._measure(model))
+        on_query = jax.checkpoint(lambda x: measurement(self._measure(model, x), is_scalar=True))
+        return lax.map(on_query, self._queries)
+
+    def pieces(self, rows: np.ndarray) -> Pieces | None:
+        """The run in pieces, whose feed is the step numbers `rows`. None if it cannot be cut."""
+        loops: list[tuple[Loop, Leaves]] = []
+        reads_outputs: list[bool] = []
+
+        def note_loop(step: Any, state: PyTree, feed: Feed, until: Any) -> None:
+            # The feed may hold the weights, so its arrays go into the closure.
+            def load(number: jax.Array) -> PyTree:
+                row = feed.shared if feed.xs is None else row_at(feed.xs, number)
+                return feed.load(row) if feed.load else row
+
+            loops.append(prepare(step, state, each(rows, load), "off", None, until))
+
+        def begin(weights: jax.Array) -> tuple[Loop, Leaves]:
+            self._train_with(note_loop, weights)
+            return loops[0]
+
+        def measure(weights: jax.Array, state: PyTree, *query: PyTree) -> jax.Array:
+            def from_outputs(outputs: PyTree) -> jax.Array:
+                model = self._train_with(lambda *_: (state, outputs), weights)
+                return measurement(self._measure(model, *query))
+
+            types = loops[0][0].step.outputs[1]
+            stacked = jax.eval_shape(jax.vmap(lambda _: zeros_of(types)), rows)
+            program = trace(from_outputs, stacked)
+            reads_outputs.append(bool(program.needed_for([0])))
+            return program(zeros_of(stacked))
+
+        pieces = trace_pieces(begin, measure, self.ones, rows, self._queries)
+        return None if any(reads_outputs) else pieces
+
+    def _train_with(self, handler: Callable[..., Any], weights: jax.Array) -> PyTree:
+        """`train(weights)`, with `handler` for the longest `unroll`."""
+        numbers, longest = itertools.count(), self._lengths.index(self.steps or 0)
+        with intercepting(lambda *args: handler(*args) if next(numbers) == longest else None):
+            return self._train(weights)

@@ -1,0 +1,20 @@
+"""A replay that saves and prints a line after each step, for test_resume.py to kill."""
+
+import sys
+
+import jax
+
+from metagrad._training.replay import driver
+from tests._training.replay import problems
+
+
+def save_at_once(seconds):
+    print(flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    driver._next_save = save_at_once
+    problems.replay(sys.argv[1], checkpoints=2, group=2)

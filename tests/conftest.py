@@ -56,3 +56,14 @@ def real_data():
     if not folder or not (Path(folder) / "omniglot").is_dir():
         pytest.skip("needs the real data sets: set METAGRAD_DATA to a folder that holds omniglot/")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    """The folders of an untrained language model and of an encoder."""
+    pytest.importorskip("transformers", reason="needs the `torch` extra")
+    from tests.attribution import tiny
+
+    return {
+        kind: tiny.save(tmp_path_factory.mktemp(kind), kind) for kind in ("language", "encoder")
+    }

@@ -6,7 +6,8 @@ def test_importing_gives_every_name_and_loads_nothing_heavy():
     script = (
         "import sys, metagrad\n"
         "assert all(hasattr(metagrad, name) for name in metagrad.__all__)\n"
-        "print(*sorted({'flax', 'orbax', 'matplotlib', 'equinox', 'pooch'} & set(sys.modules)))"
+        "heavy = 'flax orbax matplotlib equinox pooch torch transformers pyarrow'.split()\n"
+        "print(*sorted(set(heavy) & set(sys.modules)))"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (result.returncode, result.stdout.strip()) == (0, ""), result.stderr

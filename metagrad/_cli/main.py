@@ -8,10 +8,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from metagrad._cli import classify, recipes, sinusoid
+from metagrad._cli import classify, pretrained, recipes, sinusoid
 from metagrad._cli.training import Run
 
 _LARGEST_INT = 2**31 - 1
+_ON_TEXT: dict[str, Any] = {"attribute": pretrained.attribute, "select": pretrained.select}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,14 +21,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = flags.pop("command")
     out = flags["out"] = (flags["out"] or _default_out(command, flags)).expanduser()
     try:
-        print(_run(command, flags))
-    except (ValueError, OSError, FloatingPointError) as error:
+        if command in _ON_TEXT:
+            print(_ON_TEXT[command](**flags))
+        else:
+            print(_run(command, flags))
+            print(f"Wrote metrics.json and {command}.png to {out}")
+    except (ValueError, OSError, FloatingPointError, ImportError) as error:
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
         return 130
-    print(f"Wrote metrics.json and {command}.png to {out}")
     return 0
 
 
@@ -57,7 +61,8 @@ def _default_out(command: str, flags: dict[str, Any]) -> Path:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="python -m metagrad", description="Meta-train a few-shot model, and test it."
+        prog="python -m metagrad",
+        description="Meta-train a few-shot model, or attribute and select a pretrained one's data.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -80,7 +85,31 @@ def _parser() -> argparse.ArgumentParser:
         flag, "--depth", 1, None, "how many levels of folders name a class, if there are several"
     )
     _add_classifying(flag, "conv", 1000)
+
+    flag = add("attribute", "Score how much each training row helps or harms each query.")
+    _add_finetuning(flag)
+    flag("--queries", type=Path, required=True, metavar="FILE", help="the rows to explain")
+    _number(flag, "--check", 3, None, "retrain this many times, each without 5%% of the rows")
+
+    flag = add("select", "Keep the training rows that most help a target file.")
+    _add_finetuning(flag)
+    flag("--target", type=Path, required=True, metavar="FILE", help="the rows to do well on")
+    flag("--keep", type=_share, default=0.5, metavar="X", help="the share to keep (%(default)s)")
     return parser
+
+
+def _add_finetuning(flag: Callable[..., Any]) -> None:
+    flag("--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face model")
+    kinds = "JSON Lines, CSV or Parquet with `text` (and `label`), or a passage per line"
+    flag("--train", type=Path, required=True, metavar="FILE", help=kinds)
+    where = "where to save the run and its results; a run found there is resumed"
+    flag("--out", type=Path, required=True, metavar="DIR", help=where)
+    _number(flag, "--lora", 1, None, "train adapters of this rank, in place of all the weights")
+    _number(flag, "--epochs", 1, None, "passes over the rows (by their number)")
+    _number(flag, "--batch-size", 1, None, "rows per step (by their number)")
+    _number(flag, "--max-length", 3, 128, "tokens to keep of each row")
+    flag("--rate", type=_positive, metavar="X", help="the peak learning rate (by --lora)")
+    _number(flag, "--seed", 0, 0, "random seed")
 
 
 def _add_classifying(flag: Callable[..., Any], network: str, episodes: int) -> None:
@@ -130,3 +159,9 @@ def _positive(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _share(text: str) -> float:
+    if _positive(text) > 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a share of at most 1, such as 0.5")
+    return float(text)

@@ -105,9 +105,12 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Program:
     """Trace `fn` on arrays or shapes, hoisting all that it closes over: integers and keys too."""
     # JAX remembers a function's trace, and would miss that a variable it reads has been rebound.
     closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
-    jaxpr = closed.jaxpr
-    hoisted = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
-    return Program(list(closed.consts), Code(hoisted, outputs, identity(fn)))
+    return Program(list(closed.consts), Code(hoisted(closed.jaxpr), outputs, identity(fn)))
+
+
+def hoisted(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` with its constants as its leading inputs."""
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
 
 
 def _source(jaxpr: Jaxpr, position: int) -> int | None:

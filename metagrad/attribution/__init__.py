@@ -5,6 +5,9 @@ of the data if training is smooth and repeats itself (Ilyas and Engstrom 2025, a
 """
 
 from metagrad.attribution._check import Retraining, check
+from metagrad.attribution._finetuning import Finetuning
 from metagrad.attribution._influence import influence
+from metagrad.attribution._report import report
+from metagrad.attribution._select import select
 
-__all__ = ["Retraining", "check", "influence"]
+__all__ = ["Finetuning", "Retraining", "check", "influence", "report", "select"]

@@ -1,15 +1,17 @@
-"""Tasks to meta-learn on: sinusoids, and N-way K-shot episodes of Omniglot or your own data."""
+"""Data to meta-learn on: sinusoids, N-way K-shot episodes of images, and files of texts."""
 
 from metagrad.data._classes import Classes, Splits, group, split
 from metagrad.data._images import images
 from metagrad.data._mnist import mnist
 from metagrad.data._omniglot import omniglot
 from metagrad.data._tasks import Task, episodes, sinusoids
+from metagrad.data._texts import Texts, texts
 
 __all__ = [
     "Classes",
     "Splits",
     "Task",
+    "Texts",
     "episodes",
     "group",
     "images",
@@ -17,4 +19,5 @@ __all__ = [
     "omniglot",
     "sinusoids",
     "split",
+    "texts",
 ]

@@ -1,6 +1,7 @@
 """What the adapters of all model libraries share."""
 
 import dataclasses
+import enum
 import functools
 import inspect
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from typing import Any, Protocol, Self, TypeAlias
 
 from metagrad._checks import PyTree
 from metagrad._core.state import Context
-from metagrad.models._layout import Layout
+from metagrad.models._layout import Name
 
 Method: TypeAlias = str | Callable[..., Any] | None
 
@@ -65,10 +66,19 @@ class Call:
         return self.target(model)(*self.args, **self.kwargs)
 
 
-class Adapter(Protocol):
-    """The part of a `SplitModel` that knows its library."""
+class Role(enum.Enum):
+    """How a model uses a weight."""
 
-    layout: Layout
+    INPUTS_FIRST = enum.auto()  # as in `x @ weight`
+    OUTPUTS_FIRST = enum.auto()  # as in `weight @ x`
+    TABLE = enum.auto()  # as in `weight[x]`
+
+
+class Adapter(Protocol):
+    """The part of a `SplitModel` that knows its library. Its `params` include the frozen ones."""
+
+    def role(self, path: Name) -> Role:
+        """How the model uses a weight."""
 
     def apply(self, params: PyTree, ctx: Context, call: Call) -> tuple[Any, PyTree]:
         """The output and the next `model_state`."""

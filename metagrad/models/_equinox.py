@@ -8,7 +8,7 @@ import jax
 
 from metagrad._checks import PyTree, leading_length
 from metagrad._core.state import Context
-from metagrad.models._adapter import NO_KEY, Call, interpose, mode_flags
+from metagrad.models._adapter import NO_KEY, Call, Role, interpose, mode_flags
 from metagrad.models._layout import PARAMS, STATE, Layout, Name, spell
 
 
@@ -24,8 +24,12 @@ class EquinoxAdapter:
             (PARAMS, *spell(path)) if eqx.is_inexact_array(leaf) else None
             for path, leaf in jax.tree.leaves_with_path(model)
         ]
+        self._tables = {spell(path) for path, _ in _find(model, eqx.nn.Embedding)}
         self._state_names = _state_names(indices, state)
         self.layout = Layout((model, state), [*names, *self._state_names])
+
+    def role(self, path: Name) -> Role:
+        return Role.TABLE if path[:-1] in self._tables else Role.OUTPUTS_FIRST
 
     def apply(self, params: PyTree, ctx: Context, call: Call) -> tuple[Any, PyTree]:
         model, state = self.layout.fill(params, ctx.model_state)

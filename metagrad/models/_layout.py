@@ -29,7 +29,7 @@ class Layout:
 
     def initial(self) -> tuple[PyTree, PyTree]:
         """The `params` and the `model_state` that the tree held."""
-        named = _nest({name: leaf for name, leaf in self._leaves if name})
+        named = nested({name: leaf for name, leaf in self._leaves if name})
         return named.get(PARAMS, {}), named.get(STATE)
 
     def fill(self, params: PyTree, model_state: PyTree) -> PyTree:
@@ -44,10 +44,16 @@ class Layout:
     def read_state(self, found: Mapping[Name | None, Any]) -> PyTree:
         """The `model_state` among the leaves after a call, without any that the call added."""
         names = [name for name, _ in self._leaves if name and name[0] == STATE]
-        return _nest({name: found[name] for name in names}).get(STATE)
+        return nested({name: found[name] for name in names}).get(STATE)
 
 
-def _nest(leaves: Mapping[Name, Any]) -> dict[str, Any]:
+def flattened(tree: PyTree) -> dict[Name, Any]:
+    """The leaves of nested dicts, by their paths."""
+    return {spell(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def nested(leaves: Mapping[Name, Any]) -> dict[str, Any]:
+    """Undo `flattened`."""
     tree: dict[str, Any] = {}
     for (*folders, last), leaf in leaves.items():
         folder = functools.reduce(lambda node, key: node.setdefault(key, {}), folders, tree)

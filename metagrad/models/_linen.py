@@ -13,7 +13,7 @@ from flax.traverse_util import flatten_dict
 
 from metagrad._checks import PyTree
 from metagrad._core.state import Context
-from metagrad.models._adapter import NO_KEY, Call, mode_flags
+from metagrad.models._adapter import NO_KEY, Call, Role, mode_flags
 from metagrad.models._layout import PARAMS, STATE, Layout, Name, spell
 
 
@@ -27,6 +27,9 @@ class LinenAdapter:
         # `sow` appends at every call, so its collections start empty each time.
         kept = {name: values for name, values in variables.items() if not _is_sown(name, values)}
         self.layout = Layout(kept, _named(kept))
+
+    def role(self, path: Name) -> Role:
+        return Role.TABLE if path[-1] == "embedding" else Role.INPUTS_FIRST
 
     def apply(self, params: PyTree, ctx: Context, call: Call) -> tuple[Any, PyTree]:
         kwargs = dict(call.kwargs)

@@ -10,7 +10,7 @@ from flax import nnx
 
 from metagrad._checks import PyTree
 from metagrad._core.state import Context
-from metagrad.models._adapter import NO_KEY, Call, interpose, mode_flags
+from metagrad.models._adapter import NO_KEY, Call, Role, interpose, mode_flags
 from metagrad.models._layout import PARAMS, STATE, Layout, Name, spell
 
 
@@ -28,6 +28,9 @@ class NnxAdapter:
         entries = list(nnx.to_flat_state(state))
         self._paths = [path for path, _ in entries]
         self.layout = Layout([entry for _, entry in entries], [name for name, _ in _named(state)])
+
+    def role(self, path: Name) -> Role:
+        return Role.TABLE if path[-1] == "embedding" else Role.INPUTS_FIRST
 
     def apply(self, params: PyTree, ctx: Context, call: Call) -> tuple[Any, PyTree]:
         model = self.merge(params, ctx.model_state)

@@ -9,6 +9,7 @@ import jax
 from metagrad._checks import PyTree, first_difference
 from metagrad._core.state import Context, Record
 from metagrad.models._adapter import Adapter, Call, Method
+from metagrad.models._layout import flattened, nested
 
 
 @jax.tree_util.register_dataclass
@@ -17,7 +18,8 @@ class SplitModel(Record):
     """A model's arrays, and pure functions of them. `split` makes one.
 
     Attributes:
-        params: Nested dicts with paths such as `"head/kernel"`. A tied weight appears once.
+        params: Nested dicts with paths such as `"head/kernel"`. A tied weight appears once,
+            and a frozen one not at all.
         model_state: The same for batch-norm statistics and other state, or None if there is none.
 
     >>> import jax.numpy as jnp, metagrad as mg, optax
@@ -35,6 +37,7 @@ class SplitModel(Record):
     params: PyTree
     model_state: PyTree
     _adapter: Adapter = dataclasses.field(repr=False, metadata={"static": True})
+    _frozen: PyTree = dataclasses.field(default=None, repr=False)  # the weights beside `params`
 
     def apply(
         self, params: PyTree, ctx: Context, /, *args: Any, method: Method = None, **kwargs: Any
@@ -58,7 +61,8 @@ class SplitModel(Record):
                 "`merge` returns."
             )
         self._check(params, ctx.model_state, "`learner.init(params, model_state=...)`")
-        output, new_state = self._adapter.apply(params, ctx, Call(method, args, kwargs))
+        call = Call(method, args, kwargs)
+        output, new_state = self._adapter.apply(self._with_frozen(params), ctx, call)
         if new_state is None:
             return output, None
         # A layer may widen its statistics, but a loop's state must keep its dtypes.
@@ -72,11 +76,14 @@ class SplitModel(Record):
         """Put values back into the library's own form. The model given to `split` is untouched.
 
         Returns:
-            For Linen the variables, and for NNX a new module. For Equinox a new model, or
-            `(model, state)` if it has state.
+            For Linen the variables, and for NNX or PyTorch a new module. For Equinox a new model,
+            or `(model, state)` if it has state.
         """
         self._check(params, model_state, "`merge(params, model_state)`")
-        return self._adapter.merge(params, model_state)
+        return self._adapter.merge(self._with_frozen(params), model_state)
+
+    def _with_frozen(self, params: PyTree) -> PyTree:
+        return nested(flattened(params) | flattened(self._frozen)) if self._frozen else params
 
     def _check(self, params: PyTree, model_state: PyTree, remedy: str) -> None:
         if difference := first_difference(self.params, params, "params", dtypes=False):
@@ -103,7 +110,7 @@ class SplitModel(Record):
 def split(
     model: Any, variables: Any = None, *, transductive: bool = False, takes_batch: bool = False
 ) -> SplitModel:
-    """Split a Flax Linen, Flax NNX or Equinox model into `params`, `model_state` and `apply`.
+    """Split a Flax, Equinox or PyTorch model into `params`, `model_state` and `apply`.
 
     Args:
         model: The module. It is never changed.
@@ -118,7 +125,9 @@ def split(
     >>> sorted(net.params), sorted(net.model_state)
     (['bias', 'scale'], ['mean', 'var'])
     """
-    adapter: Adapter
+    if _is_module(model, "torch.nn"):
+        return _split_torch(model, variables, transductive)
+    adapter: Any
     if _is_module(model, "flax.linen"):
         from metagrad.models._linen import LinenAdapter
 
@@ -134,10 +143,20 @@ def split(
     else:
         found = "class" if isinstance(model, type) else type(model).__name__
         raise TypeError(
-            f"`model` is a {found}, but it must be an instance of a Flax Linen, Flax NNX or "
-            "Equinox module. A plain function of a tree of arrays needs no `split`."
+            f"`model` is a {found}, but it must be an instance of a Flax Linen, Flax NNX, "
+            "Equinox or PyTorch module. A plain function of a tree of arrays needs no `split`."
         )
     return SplitModel(*adapter.layout.initial(), adapter)
+
+
+def _split_torch(model: Any, variables: Any, transductive: bool) -> SplitModel:
+    from metagrad.models._torch.adapter import TorchAdapter
+
+    adapter = TorchAdapter(model, variables, transductive)
+    params, model_state = adapter.layout.initial()
+    weights = flattened(params)
+    frozen = {path: weights.pop(path) for path in adapter.frozen}
+    return SplitModel(nested(weights), model_state, adapter, nested(frozen))
 
 
 def _is_module(model: Any, library: str) -> bool:

@@ -27,6 +27,7 @@ from metagrad._core.learner.trainable import Trainable, partition_trainable, req
 from metagrad._core.state import Context, Info, Loss, State
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.arrays import varying_like
+from metagrad._jaxpr.closures import jit_with_closure
 from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.traits import Trait
 from metagrad._rules.exact import trace_exact
@@ -89,8 +90,8 @@ class Learner:
         self._first_order = first_order
         self._mixed_mode = mixed_mode
         self._microbatches = whole_number(microbatches, "microbatches", least=1)
-        self._compiled_update = jax.jit(self._update)
-        self._compiled_measure = jax.jit(self._measure)
+        self._compiled_update = jit_with_closure(self._update)
+        self._compiled_measure = jit_with_closure(self._measure)
 
     def init(
         self,

@@ -1,0 +1,157 @@
+"""Fine-tuning of a pretrained model, as the `train` and `measure` that attribution takes."""
+
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from metagrad import models
+from metagrad._checks import PyTree, whole_number
+from metagrad._core.learner.learner import Learner
+from metagrad._core.loop.feeds import each
+from metagrad._core.loop.unroll import unroll
+from metagrad._core.state import Context
+from metagrad._jaxpr.closures import jit_with_closure
+from metagrad.attribution import _pretrained
+from metagrad.attribution._recipe import Recipe
+from metagrad.data import Texts
+
+# A meta-gradient's bytes per token, for each unit of a layer's width and each word predicted.
+_BYTES_PER_UNIT, _BYTES_PER_WORD = 400, 24
+
+
+class Finetuning:
+    """A smooth, repeatable fine-tuning of a causal language model or a classifier on texts.
+
+    Pass `train`, `loss` and `encode(queries)` to `influence`, `check` or `select`.
+
+    Args:
+        model: A name on the Hugging Face hub, or a folder. No code from there is run. A model that
+            is not a causal language model is trained as a classifier, on `texts.label`.
+        texts: From `data.texts`. A row without text is not trained on, and so scores zero.
+        lora: Train adapters of this rank in place of all the weights.
+        epochs: By default enough for 16 steps, but at most 8.
+        batch_size: By default a sixth of the rows, from 16 to 256.
+        max_length: Longer rows are cut to this many tokens.
+        rate: How far a step moves a typical weight at most. By default 1e-4, or 3e-3 with LoRA.
+        seed: For the order of the rows, the adapters and a new head.
+
+    Attributes:
+        texts: As given.
+        shape: `(rows, tokens)`, for a weight per token. A row's scores add up to its own.
+        start: The parameters before training.
+        classes: The labels in the order of the logits, or None for a language model.
+        settings: All that was chosen, with the counts of rows that are `cut` and `empty`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        texts: Texts,
+        *,
+        lora: int | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        max_length: int = 128,
+        rate: float | None = None,
+        seed: int = 0,
+    ) -> None:
+        _require_texts(texts)
+        max_length = whole_number(max_length, "max_length", least=3)
+        module, self._encoder = _pretrained.load(model, texts, max_length, seed)
+        self.texts, self.classes = texts, self._encoder.classes
+        net = models.split(module)
+        self._net = net if lora is None else models.lora(net, jax.random.key(seed), rank=lora)
+        self.start = self._net.params
+        rows = self._encoder(texts)
+        self.shape: tuple[int, int] = rows["mask"].shape
+        used = np.flatnonzero(rows["mask"].any(1))
+        config, words = module.config, 0 if self.classes else module.config.vocab_size
+        units = config.num_hidden_layers * config.hidden_size
+        row_bytes = self.shape[1] * (_BYTES_PER_UNIT * units + _BYTES_PER_WORD * words)
+        self._recipe = Recipe.choose(len(used), row_bytes, bool(lora), epochs, batch_size, rate)
+        self._order = self._recipe.order(used, seed)
+        # Each token of a language model counts alike, and each row of a classifier.
+        counted = len(used) if self.classes else rows["mask"].sum()
+        self._scale = float(self._order.size / self._recipe.epochs / counted)
+        self._rows = jax.tree.map(jnp.asarray, rows)
+        self._compiled_losses = jit_with_closure(self._each_loss)
+        read = module.num_parameters(exclude_embeddings=True) + words * config.hidden_size
+        self.settings = vars(self._recipe) | {
+            "lora": lora,
+            "max_length": self._encoder.max_length,
+            "seed": seed,
+            "cut": int(rows["cut"].sum()),
+            "empty": len(texts) - len(used),
+            "flops": (4 if lora else 6) * read * self._order.size * self.shape[1],
+        }
+
+    def train(self, weights: jax.Array) -> PyTree:
+        """The parameters after training with a weight for each row, or for each token."""
+
+        def loss(params: PyTree, numbers: jax.Array, ctx: Context) -> jax.Array:
+            rows = jax.tree.map(lambda column: column[numbers], self._rows)
+            own = jnp.where(numbers[:, None] < 0, 0, weights[numbers].reshape(len(numbers), -1))
+            return self._scale * self._losses(params, rows, own).mean()
+
+        optimizer, parts = self._recipe.optimizer(), self._recipe.microbatches
+        learner = Learner(loss, optimizer, microbatches=parts)
+        return unroll(learner.step, learner.init(self.start), each(self._order))[0].params
+
+    def encode(self, texts: Texts) -> dict[str, np.ndarray]:
+        """The `queries` for these texts. Its entry `"cut"` tells which rows were too long."""
+        _require_texts(texts)
+        return self._encoder(texts)
+
+    def loss(self, params: PyTree, row: dict[str, Any]) -> jax.Array:
+        """The cross-entropy on one row of `encode`: of its label, or per token."""
+        total = self._losses(params, jax.tree.map(lambda x: x[None], row), jnp.ones((1, 1)))[0]
+        return total if self.classes else total / jnp.maximum(1, row["mask"].sum())
+
+    def losses(self, params: PyTree, rows: dict[str, Any]) -> jax.Array:
+        """`loss` for each row of `encode`."""
+        return self._compiled_losses(params, rows)
+
+    def merge(self, params: PyTree) -> Any:
+        """The Hugging Face model with these parameters."""
+        return self._net.merge(params, self._net.model_state)
+
+    def tokens(self, row: int) -> list[str]:
+        """A training row's text in a piece per token, and last what was cut off."""
+        return self._encoder.pieces(self.texts.text[row])
+
+    def _each_loss(self, params: PyTree, rows: dict[str, Any]) -> jax.Array:
+        return jax.lax.map(jax.checkpoint(lambda row: self.loss(params, row)), rows)
+
+    def _losses(self, params: PyTree, rows: dict[str, Any], weights: jax.Array) -> jax.Array:
+        """Each row's weighted loss. Dropout is off, since it would make training rough."""
+        ctx, mask = Context(jnp.int32(0), None, self._net.model_state, False), rows["mask"]
+        if not self.classes:
+            logits = self._net.apply(params, ctx, rows["ids"][:, :-1])[0].logits
+            losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows["ids"][:, 1:])
+            return (weights * mask * losses).sum(1)
+        # A row has one loss, whose weight is its tokens' mean. The rest scales their embeddings.
+        mean = (weights * mask).sum(1) / jnp.maximum(1, mask.sum(1))
+        gains = 1 + mask * (weights - mean[:, None])
+        inputs = rows["ids"], mask.astype(jnp.int32), gains.astype(jnp.float32)
+        logits = self._net.apply(params, ctx, *inputs, method=_classify)[0]
+        return mean * optax.softmax_cross_entropy_with_integer_labels(logits, rows["label"])
+
+
+def _classify(model: Any, ids: Any, mask: Any, gains: Any) -> Any:
+    with model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, embedded: embedded * gains[..., None]
+    ):
+        return model(input_ids=ids, attention_mask=mask).logits
+
+
+def _require_texts(texts: Any) -> None:
+    if not isinstance(texts, Texts):
+        raise TypeError(
+            f"`texts` is a {type(texts).__name__}. Pass `data.texts(path)` or `data.Texts([...])`."
+        )
+    if not any(texts.text):
+        raise ValueError("No row has any text. Check the `text` column.")

@@ -1,0 +1,166 @@
+"""Load a Hugging Face model with its tokenizer, and turn texts into its inputs."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from metagrad.data import Texts
+
+_MOST_CLASSES = 1000
+_ROWS_AT_ONCE = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Encoder:
+    """From texts to padded rows of tokens. `classes` is None for a language model."""
+
+    tokenizer: Any
+    classes: list[str] | None
+    max_length: int
+
+    def __call__(self, texts: Texts) -> dict[str, np.ndarray]:
+        """`ids`, the `mask` of those that count, the `label`, and whether each row was `cut`."""
+        # A language model is given a start token, so that it predicts the first one too.
+        start = [] if self.classes else [self.start]
+        rows, cut = [], []
+        for begin in range(0, len(texts), _ROWS_AT_ONCE):
+            chunk = list(texts.text[begin : begin + _ROWS_AT_ONCE])
+            longer, found = (self._ids(chunk, self.max_length + spare) for spare in (1, 0))
+            rows += [ids if text else [] for ids, text in zip(found, chunk, strict=True)]
+            cut += [len(ids) > self.max_length for ids in longer]
+        lengths = np.array(list(map(len, rows)))
+        mask = np.arange(max(1, lengths.max())) < lengths[:, None]
+        ids = np.full((len(rows), len(start) + mask.shape[1]), self.padding, np.int32)
+        ids[:, : len(start)] = start
+        ids[:, len(start) :][mask] = [token for row in rows for token in row]
+        return {"ids": ids, "mask": mask, "label": self._labels(texts), "cut": np.array(cut)}
+
+    @property
+    def start(self) -> int:
+        """The token that comes before a passage."""
+        known = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
+        return next((token for token in known if token is not None), 0)
+
+    @property
+    def padding(self) -> int:
+        """The token that fills a row."""
+        return self.start if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
+
+    def pieces(self, text: str) -> list[str]:
+        """`text`, cut where each token ends. What no token covers comes last."""
+        spans = self.tokenizer(text, return_offsets_mapping=True, **self._options(self.max_length))
+        ends = [0, *np.maximum.accumulate([0, *(end for _, end in spans["offset_mapping"])])[1:]]
+        return [text[start:end] for start, end in zip(ends, [*ends[1:], None], strict=True)]
+
+    def _ids(self, passages: list[str], length: int) -> list[list[int]]:
+        return self.tokenizer(passages, **self._options(length))["input_ids"]
+
+    def _options(self, length: int) -> dict[str, Any]:
+        return {"add_special_tokens": bool(self.classes), "truncation": True, "max_length": length}
+
+    def _labels(self, texts: Texts) -> np.ndarray:
+        if not self.classes:
+            return np.zeros(len(texts), np.int32)
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        numbers = {str(number): number for number in numbers.values()} | numbers
+        found = _labels_of(texts)
+        if unknown := [(n, x) for n, x in enumerate(found) if x and x not in numbers]:
+            raise ValueError(
+                f"Row {unknown[0][0]}, counting from 0, has the label {unknown[0][1]!r}, which is "
+                f"not one of the classes {self.classes[:10]}. Spell it as the training rows do."
+            )
+        return np.array([numbers.get(label, 0) for label in found], np.int32)
+
+
+def _labels_of(texts: Texts) -> list[str]:
+    """Each row's label, or "" for a row without text."""
+    if texts.label is None:
+        raise ValueError(
+            "The model is not a causal language model, so it is trained as a classifier, and each "
+            "file needs a `label` column. Add one, or name a model such as GPT-2."
+        )
+    labels = ["" if label is None else str(label) for label in texts.label]
+    pairs = list(zip(texts.text, labels, strict=True))
+    if blank := [number for number, (text, label) in enumerate(pairs) if text and not label]:
+        raise ValueError(
+            f"Row {blank[0]}, counting from 0, has text but no label. Label it, or remove it."
+        )
+    return [label if text else "" for text, label in pairs]
+
+
+def load(
+    name: str | os.PathLike[str], texts: Texts, max_length: int, seed: int
+) -> tuple[Any, Encoder]:
+    """The model in float32, with a head for the labels of `texts` if it is a classifier."""
+    try:
+        import torch
+        import transformers as hf
+    except ImportError as error:
+        raise ImportError(f'{error}. Install metagrad with its extra "[torch]".') from error
+
+    name = os.path.expanduser(name)
+    options = {"trust_remote_code": False}
+    with _loading(name):
+        config = hf.AutoConfig.from_pretrained(name, **options)
+    kind, classes = hf.AutoModelForCausalLM, None
+    if not _is_causal(config):
+        kind, classes = hf.AutoModelForSequenceClassification, _classes(config, texts)  # type: ignore[assignment]
+    keeps_head = classes == [config.id2label[n] for n in range(config.num_labels)]
+    if classes and not keeps_head:
+        config.id2label = dict(enumerate(classes))
+        config.label2id = {label: number for number, label in enumerate(classes)}
+    with _loading(name), torch.random.fork_rng([]):
+        torch.manual_seed(seed)  # for a new head
+        tokenizer = hf.AutoTokenizer.from_pretrained(name, **options)
+        model = kind.from_pretrained(
+            name,
+            config=config,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=bool(classes),
+            **options,
+        )
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(f"{name} has no tokenizer. Save one there, with `save_pretrained`.")
+    limits = tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)
+    encoder = Encoder(tokenizer, classes, min(max_length, *filter(None, limits)))
+    if classes and model.config.pad_token_id is None:
+        model.config.pad_token_id = encoder.padding
+    return model, encoder
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each library beneath has its own
+        cause = str(error).strip().partition("\n")[0][:200]
+        place = "folder" if Path(name).is_dir() else "name"
+        raise ValueError(
+            f"Cannot load a model from the {place} {name!r} ({cause}). Pass a name on the Hugging "
+            "Face hub or a folder from `save_pretrained`, of a model that needs no code of its own."
+        ) from error
+
+
+def _is_causal(config: Any) -> bool:
+    names: Sequence[str] = config.architectures or ()
+    return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
+
+
+def _classes(config: Any, texts: Texts) -> list[str]:
+    """The model's own classes if the labels are their names or numbers, or else the labels."""
+    labels = set(_labels_of(texts)) - {""}
+    own = [config.id2label[number] for number in range(config.num_labels)]
+    has_head = any(name.endswith("SequenceClassification") for name in config.architectures or ())
+    if has_head and len(own) > 1 and (labels <= {*own} or labels <= {*map(str, range(len(own)))}):
+        return own
+    if not 2 <= len(labels) <= _MOST_CLASSES:
+        raise ValueError(
+            f"The training rows have {len(labels)} distinct labels, but a classifier takes from 2 "
+            f"to {_MOST_CLASSES}. Check the `label` column."
+        )
+    return sorted(labels)

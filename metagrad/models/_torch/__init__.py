@@ -1,0 +1,1 @@
+"""PyTorch modules: exported to core ATen, and interpreted as JAX."""

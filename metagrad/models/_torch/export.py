@@ -1,0 +1,149 @@
+"""Export a call of a module as core ATen, keeping what the export forgets about gradients."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from metagrad.models._torch import tensors
+
+# An export drops `detach` and `no_grad`. A slice with this step, of an axis of one entry, marks
+# them. It is a view, so an update in place still reaches the tensor beneath.
+STOP_GRADIENT_STEP = 271_828_183
+# Their usual expansions have a kink or overflow, or store the scores of all pairs.
+_KEPT_WHOLE = (
+    "dropout log_sigmoid log_sigmoid_forward logaddexp scaled_dot_product_attention silu softplus"
+)
+_DETACHING = torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__  # type: ignore[attr-defined]
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """An exported call."""
+
+    program: torch.export.ExportedProgram
+    first_names: dict[str, str]  # from each name of a parameter or buffer in `program`
+    structure: Any  # of the output
+    leaves: list[Any]  # of the output, with `torch.Tensor` for each that `program` gives
+
+
+def graph_of(module: nn.Module, run: Callable[..., Any], inputs: Sequence[Any]) -> Graph:
+    """Export `run(module, *inputs)` for inputs of these types. The module is changed."""
+    first = {id(tensor): name for name, tensor in tensors.named_tensors(module).items()}
+    outputs: list[Any] = []
+    caller = _Caller(module.requires_grad_(), run, outputs.append)
+    aliases = [
+        *caller.named_parameters(remove_duplicate=False),
+        *caller.named_buffers(remove_duplicate=False),
+    ]
+    examples = [torch.zeros(x.shape, dtype=tensors.torch_dtype(x.dtype)) for x in inputs]
+    examples = [x.requires_grad_(x.is_floating_point()) for x in examples]
+    expansions = torch.export.default_decompositions()
+    for name in _KEPT_WHOLE.split():
+        expansions.pop(getattr(torch.ops.aten, name).default, None)
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)  # about PyTorch's own code
+            warnings.filterwarnings("ignore", ".*_flat_weights")  # which each `nn.LSTM` keeps
+            program = torch.export.export(caller, tuple(examples), strict=False)
+            program = program.run_decompositions(expansions)
+    except (TypeError, ValueError):
+        raise
+    except Exception as error:
+        raise TypeError(
+            f"PyTorch cannot export this call of {type(module).__name__}: "
+            f"{str(error).strip().partition(chr(10))[0]}\nCheck that the same call works in "
+            "PyTorch. It must not branch on the values in a tensor: use `torch.where`."
+        ) from error
+    return Graph(program, {name: first[id(x)] for name, x in aliases}, *outputs[-1])
+
+
+class _Caller(nn.Module):
+    """A module of flat tensors. It gives the form of its output to `note`."""
+
+    def __init__(
+        self, model: nn.Module, run: Callable[..., Any], note: Callable[..., None]
+    ) -> None:
+        super().__init__()
+        self.model, self._run, self._note = model, run, note
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        inputs = tuple(x.clone() for x in inputs)  # an operation in place may change them
+        with _MarkStops():
+            leaves, structure = _flattened(self._run(self.model, *inputs))
+        results = tuple(leaf for leaf in leaves if isinstance(leaf, torch.Tensor))
+        _require_plain_derivatives(results)
+        kept = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+        self._note((structure, kept))
+        return results
+
+
+class _MarkStops(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DETACHING:
+            return _marked(args[0].detach())
+        if torch.is_grad_enabled():
+            return func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") == "__get__":
+            return _marked(func(*args))
+        return func(*_marked(args), **{k: _marked(v) for k, v in (kwargs or {}).items()})
+
+
+def _marked(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_marked, value))
+    if isinstance(value, torch.Tensor) and (value.is_floating_point() or value.is_complex()):
+        return value.unsqueeze(0)[::STOP_GRADIENT_STEP].squeeze(0)
+    return value
+
+
+def _require_plain_derivatives(results: Sequence[torch.Tensor]) -> None:
+    pending, seen = [result.grad_fn for result in results], set()
+    while pending:
+        if (node := pending.pop()) is None or node in seen:
+            continue
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            raise TypeError(
+                f"The module's gradient goes through {type(node).__name__}, of a custom "
+                "`autograd.Function` or a backward hook, which an export leaves out. Write it "
+                "with plain operations, such as `x + (x.round() - x).detach()`."
+            )
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+
+
+def _flattened(output: Any) -> tuple[list[Any], Any]:
+    """Leaves that are tensors or plain values. Records such as `ModelOutput` become pytrees."""
+    leaves, structure = jax.tree.flatten(output)
+    for leaf in leaves:
+        if isinstance(leaf, dict) or dataclasses.is_dataclass(leaf):
+            _register(type(leaf))
+            return _flattened(output)
+        if not isinstance(leaf, torch.Tensor | int | float | str):
+            raise TypeError(
+                f"The module returns a {type(leaf).__name__}, which JAX cannot hold. Leave it out, "
+                "as with `use_cache=False`, or pass a `method` that returns the tensors you need."
+            )
+    return leaves, structure
+
+
+def _register(cls: type) -> None:
+    is_dict = issubclass(cls, dict)
+
+    def flatten(record: Any) -> tuple[list[Any], tuple[str, ...]]:
+        fields: Mapping[str, Any] = record if is_dict else vars(record)
+        return [(jax.tree_util.DictKey(key), x) for key, x in fields.items()], tuple(fields)
+
+    def unflatten(keys: tuple[str, ...], values: Any) -> Any:
+        record = cls.__new__(cls)  # type: ignore[call-overload]
+        fields = record if is_dict else vars(record)
+        for key, value in zip(keys, values, strict=True):
+            fields[key] = value
+        return record
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)

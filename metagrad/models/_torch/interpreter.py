@@ -1,0 +1,112 @@
+"""Run an exported graph on JAX arrays."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Node, map_arg
+
+from metagrad.models._adapter import NO_KEY
+from metagrad.models._torch import elementwise, indexing, layers, random, reductions, tensors
+from metagrad.models._torch.export import Graph
+
+_PLAIN = indexing.OPERATIONS | layers.OPERATIONS | reductions.OPERATIONS | elementwise.OF_ANY_TYPE
+_OF_RESULT_TYPE = elementwise.OF_RESULT_TYPE | reductions.OF_RESULT_TYPE
+# The graph has the type of each result, and JAX chooses where it lies.
+_SETTLED = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
+
+
+def run(
+    graph: Graph, values: dict[str, jax.Array], inputs: list[jax.Array], key: jax.Array | None
+) -> tuple[Any, dict[str, jax.Array]]:
+    """The output, and the buffers that changed. `values` are the parameters and buffers."""
+    program, given = graph.program, iter(inputs)
+    results: dict[str, Any] = {}
+    for spec in program.graph_signature.input_specs:
+        if spec.kind == InputKind.USER_INPUT:
+            results[spec.arg.name] = next(given)
+        elif spec.target in graph.first_names:
+            results[spec.arg.name] = values[graph.first_names[spec.target]]
+        else:
+            results[spec.arg.name] = tensors.to_jax(program.constants[spec.target])
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+        for number, node in enumerate(program.graph.nodes):
+            args, kwargs = map_arg((node.args, node.kwargs), lambda node: results.get(node.name))
+            if node.op == "call_function":
+                with jax.named_scope(_module_of(node)[0]):
+                    results[node.name] = _apply(node, args, kwargs, key, number)
+    outputs, changed = [], {}
+    for spec, value in zip(program.graph_signature.output_specs, args[0], strict=True):
+        if spec.kind == OutputKind.USER_OUTPUT:
+            outputs.append(value)
+        elif spec.kind == OutputKind.BUFFER_MUTATION:
+            changed[graph.first_names[spec.target]] = value
+        else:
+            raise TypeError(
+                f"The module changes {str(spec.target).removeprefix('model.')} as it runs, which "
+                "only a buffer may do. Register it with `register_buffer`."
+            )
+    leaves = [outputs.pop(0) if leaf is torch.Tensor else leaf for leaf in graph.leaves]
+    return jax.tree.unflatten(graph.structure, leaves), changed
+
+
+def _apply(node: Node, args: Any, kwargs: Any, key: jax.Array | None, number: int) -> Any:
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    library, _, rest = str(node.target).partition(".")
+    name = rest.partition(".")[0] if library == "aten" else ""
+    if name.startswith("_assert"):
+        return None
+    kwargs = {option: value for option, value in kwargs.items() if option not in _SETTLED}
+    types = node.meta.get("val")
+
+    def draw_key() -> jax.Array:
+        if key is None:
+            raise ValueError(NO_KEY)
+        return jax.random.fold_in(key, number)
+
+    try:
+        if name in _PLAIN:
+            result = _PLAIN[name](*args, **kwargs)
+        elif name in _OF_RESULT_TYPE:
+            dtype = _type_of(types).dtype
+            args = [x.astype(dtype) if isinstance(x, jax.Array) else x for x in args]
+            result = _OF_RESULT_TYPE[name](*args, **kwargs)
+        elif name == "as_strided":
+            result = indexing.as_strided(node.all_input_nodes[0].meta["val"], *args, **kwargs)
+        elif name in elementwise.FACTORIES:
+            result = elementwise.FACTORIES[name](_type_of(types), *args, **kwargs)
+        elif name in random.OPERATIONS:
+            result = random.OPERATIONS[name](draw_key, _type_of(types), *args, **kwargs)
+        else:
+            raise NotImplementedError
+    except NotImplementedError as error:
+        path, kind = _module_of(node)
+        raise TypeError(
+            f"The operation {node.target}{f' with {error}' * bool(error.args)}, in {path} (a "
+            f"{kind}), has no JAX form in metagrad. Replace that module, or write it with other "
+            "operations. A shape must not depend on the values in a tensor."
+        ) from None
+    if isinstance(types, torch.Tensor):
+        return _checked(node, result, types)
+    return [x if x is None else _checked(node, x, t) for x, t in zip(result, types, strict=True)]
+
+
+def _checked(node: Node, result: Any, like: torch.Tensor) -> jax.Array:
+    result = jnp.asarray(result, tensors.jax_dtype(like.dtype))
+    assert result.shape == like.shape, f"{node.target} gave {result.shape}, not {like.shape}"
+    return result
+
+
+def _type_of(types: Any) -> jax.ShapeDtypeStruct:
+    first = types if isinstance(types, torch.Tensor) else types[0]
+    return jax.ShapeDtypeStruct(tuple(first.shape), tensors.jax_dtype(first.dtype))
+
+
+def _module_of(node: Node) -> tuple[str, str]:
+    """The path and the class of the innermost module that made a node."""
+    *_, (path, kind) = [("", "Module"), *node.meta.get("nn_module_stack", {}).values()]
+    return path.partition(".")[2] or "the top module", str(kind).rpartition(".")[2]

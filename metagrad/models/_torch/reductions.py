@@ -1,0 +1,75 @@
+"""ATen's operations along axes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from metagrad.models._torch.elementwise import Table
+
+
+def _reducing(reduce: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    def run(x: jax.Array, dim: Any = None, keepdim: bool = False, **options: Any) -> jax.Array:
+        axes = None if dim in ([], None) or not x.ndim else dim
+        return reduce(x, axis=axes, keepdims=keepdim, **options)
+
+    return run
+
+
+def _variance(x: jax.Array, correction: float | None = None, **options: Any) -> jax.Array:
+    return jnp.var(x, ddof=1 if correction is None else correction, **options)  # type: ignore[arg-type]
+
+
+def _norm(x: jax.Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> jax.Array:
+    return _reducing(jnp.linalg.vector_norm)(x, dim and tuple(dim), keepdim, ord=order)
+
+
+def _extreme(of_all: Callable[..., Any], find: Callable[..., Any]) -> Callable[..., Any]:
+    def run(x: jax.Array, dim: int | None = None, keepdim: bool = False) -> Any:
+        if dim is None:
+            return of_all(x)
+        index = find(x, dim, keepdims=True)
+        pair = jnp.take_along_axis(x, index, dim), index
+        return pair if keepdim else [part.squeeze(dim) for part in pair]
+
+    return run
+
+
+def _sort(x: jax.Array, dim: int = -1, descending: bool = False, stable: bool = True) -> Any:
+    order = jnp.argsort(x, dim, descending=descending)
+    return jnp.take_along_axis(x, order, dim), order
+
+
+def _top(x: jax.Array, count: int, dim: int = -1, largest: bool = True, *_: bool) -> Any:
+    return [lax.slice_in_dim(part, 0, count, axis=dim % x.ndim) for part in _sort(x, dim, largest)]
+
+
+OF_RESULT_TYPE: Table = {
+    "_log_softmax": lambda x, dim, _: jax.nn.log_softmax(x, dim),
+    "_softmax": lambda x, dim, _: jax.nn.softmax(x, dim),
+    "cumprod": jnp.cumprod,
+    "cumsum": jnp.cumsum,
+    "mean": _reducing(jnp.mean),
+    "prod": _reducing(jnp.prod),
+    "sum": _reducing(jnp.sum),
+    "var": _reducing(_variance),
+    "var_mean": lambda x, dim=None, correction=None, keepdim=False: (
+        _reducing(_variance)(x, dim, keepdim, correction=correction),
+        _reducing(jnp.mean)(x, dim, keepdim),
+    ),
+}
+OPERATIONS: Table = {
+    "all": _reducing(jnp.all),
+    "amax": _reducing(jnp.max),
+    "amin": _reducing(jnp.min),
+    "any": _reducing(jnp.any),
+    "argmax": _reducing(jnp.argmax),
+    "argmin": _reducing(jnp.argmin),
+    "linalg_vector_norm": _norm,
+    "max": _extreme(jnp.max, jnp.argmax),
+    "min": _extreme(jnp.min, jnp.argmin),
+    "sort": _sort,
+    "topk": _top,
+}

@@ -1,0 +1,106 @@
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from metagrad._cli.main import main
+
+pytestmark = pytest.mark.usefixtures("float32", "in_scratch")
+
+MARKUP = "<script>alert(1)</script> & the cat runs"
+
+
+@pytest.fixture
+def in_scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def rows(tiny_models):
+    from tests.attribution import tiny
+
+    return [row | {"id": number} for number, row in enumerate(tiny.ROWS)]
+
+
+def write(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def run(command, model, *flags):
+    other = "--queries" if command == "attribute" else "--target"
+    files = ["--train", "train.jsonl", other, "other.jsonl", "--out", "out"]
+    return main([command, "--model", model, *files, *flags])
+
+
+@pytest.mark.slow
+def test_attribute_scores_each_row_and_resumes(tiny_models, rows, capsys):
+    write("train.jsonl", [{"text": "", "id": -1}, *rows, {"text": MARKUP}])
+    write("other.jsonl", [{"text": MARKUP}, {"text": "a mop cuts"}, {"text": "", "id": 1}])
+    flags = "--rate", "0.01", "--max-length", "8", "--check", "8"
+    assert run("attribute", tiny_models["language"], *flags) == 0
+    said, scores = capsys.readouterr().err, np.load("out/scores.npy")
+    assert re.search(r"Expect about \d+ minutes, and up to [\d.]+ GB", said)
+    assert "1 training rows are empty. Cut to 8 tokens: 1 training rows, and 1 rows" in said
+    assert scores.shape == (3, 18)
+    assert scores[:2].argmin(1).tolist() == [17, 16]
+    assert not scores[:, 0].any()
+    assert not scores[2].any()
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    assert metrics["rank_correlation"] == np.mean(metrics["rank_correlations"][:2]) > 0.8
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "&lt;script&gt;" in page
+    assert not re.search(r"<script|https?:", page)
+    assert page.count("<img") == 3
+
+    assert run("attribute", tiny_models["language"], *flags) == 0
+    assert "Replaying" not in capsys.readouterr().err
+    assert run("attribute", tiny_models["language"], "--rate", "0.02", *flags[2:]) == 1
+    assert "0.02 in place of 0.01" in capsys.readouterr().err
+    assert (np.load("out/scores.npy") == scores).all()
+
+
+@pytest.mark.slow
+def test_select_drops_wrong_labels_and_keeps_the_other_columns(tiny_models, rows):
+    flipped = [row | {"label": "tool", "id": -1} for row in rows[:6]]
+    write("train.jsonl", [*flipped, {"text": "", "id": -2}, *rows])
+    write("other.jsonl", rows)
+    assert run("select", tiny_models["encoder"], "--keep", "0.7", "--rate", "0.02") == 0
+    kept = [json.loads(line) for line in Path("out/selected.jsonl").read_text().splitlines()]
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    assert len(kept) == 15
+    assert all(row in rows for row in kept)
+    assert metrics["loss_selected"] < min(metrics["loss_all"], metrics["loss_random"])
+
+
+@pytest.mark.parametrize(
+    ("model", "train", "other", "message"),
+    [
+        ("no such/folder/here", {}, {}, "Cannot load a model from the name"),
+        (".", {}, {}, "Cannot load a model from the folder"),
+        ("encoder", {"label": None}, {}, r"train\.jsonl: Row 0, .* has text but no label"),
+        ("encoder", {}, {"label": "Tool"}, r"other\.jsonl: Row 0, .* 'Tool', which is not one of"),
+        ("language", {}, {"text": " "}, r"other\.jsonl: No row has any text"),
+    ],
+)
+def test_a_fault_gets_one_line_before_training(
+    model, train, other, message, tiny_models, rows, capsys
+):
+    write("train.jsonl", [rows[0] | train, *rows])
+    write("other.jsonl", [rows[0] | other])
+    assert run("attribute", tiny_models.get(model, model)) == 1
+    assert re.search(f"^error: .*{message}.*\n\\Z", capsys.readouterr().err, re.MULTILINE)
+    assert not Path("out").exists()
+
+
+def test_no_code_from_a_models_folder_is_run(rows, capsys):
+    Path("model").mkdir()
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    Path("model/config.json").write_text(json.dumps(config))
+    Path("model/own.py").write_text("open('ran', 'w').close()")
+    write("train.jsonl", rows)
+    write("other.jsonl", rows)
+    assert run("attribute", "model") == 1
+    assert "needs no code of its own" in capsys.readouterr().err
+    assert not Path("ran").exists()

@@ -1,12 +1,15 @@
 """The tests compile thousands of tiny programs and time none of them, so they compile cheaply."""
 
 import collections
+import importlib.util
 import os
 
 import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+if not importlib.util.find_spec("transformers"):  # the `torch` extra is optional
+    collect_ignore = ["metagrad/models/_torch", "tests/models/torch"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

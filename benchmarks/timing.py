@@ -1,7 +1,9 @@
 """Time calls against each other in interleaved rounds, so that drift hits all alike."""
 
 import dataclasses
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -46,3 +48,9 @@ def interleaved(actions: Mapping[Name, Callable[[], object]], rounds: int) -> di
     """The median time of each action, within this process."""
     samples = [[sample(action, 0.1) for action in actions.values()] for _ in range(rounds)]
     return dict(zip(actions, map(statistics.median, zip(*samples, strict=True)), strict=True))
+
+
+def peak_bytes(*, children: bool = False) -> int:
+    """The most memory that this process, or any that it has waited for, has held."""
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN if children else resource.RUSAGE_SELF)
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)

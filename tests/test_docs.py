@@ -14,7 +14,11 @@ from metagrad._cli import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-NEEDS = {"peers": r"^import (higher|torchopt)", "data": r"data\.(omniglot|mnist)\("}
+NEEDS = {
+    "peers": r"^import (higher|torchopt)",
+    "torch": r"^import transformers",
+    "data": r"data\.(omniglot|mnist)\(",
+}
 
 
 def fenced(page):
@@ -59,6 +63,14 @@ def test_the_examples_on_real_data_run(page, blocks, real_data, run):
     run(page, blocks)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "blocks"), list(examples("torch")))
+def test_the_examples_on_hugging_face_models_run(page, blocks, run):
+    pytest.importorskip("transformers", reason="needs the `torch` extra")
+    run(page, blocks)
+
+
+@pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torchopt"), reason="needs the `peers` extra")
 @pytest.mark.parametrize(("page", "blocks"), list(examples("peers")))
 def test_the_pytorch_examples_run(page, blocks):

@@ -7,9 +7,6 @@ import argparse
 import dataclasses
 import functools
 import re
-import resource
-import sys
-import tempfile
 import time
 import unicodedata
 from collections.abc import Callable
@@ -23,7 +20,7 @@ import numpy as np
 import optax
 
 import metagrad as mg
-from benchmarks.published import gpt2
+from benchmarks.timing import peak_bytes
 
 HELD_OUT_PASSAGES = 16
 
@@ -39,7 +36,7 @@ class Problem:
     order: np.ndarray  # a row of example indices per step
     held_out: Any
     show: Callable[[int], str]  # an example, by its index
-    checkpoints: Any = "auto"
+    checkpoints: Any = None  # for `replay`; None for one program
 
     def train(self, params: Any, examples: Any, weights: jax.Array) -> Any:
         def loss(params: Any, rows: jax.Array, ctx: mg.Context) -> jax.Array:
@@ -48,7 +45,7 @@ class Problem:
 
         learner = mg.Learner(loss, self.optimizer)
         start, feed = learner.init(params), mg.each(self.order)
-        return mg.unroll(learner.step, start, feed, checkpoints=self.checkpoints)[0].params
+        return mg.unroll(learner.step, start, feed)[0].params
 
     def measure(self, params: Any) -> jax.Array:
         return self.losses(params, self.held_out).mean()
@@ -79,14 +76,24 @@ def passages(text: str, tokenizer: Any, length: int) -> np.ndarray:
     """Rows of tokens. A repeated paragraph is kept once, so that none is in both splits."""
     paragraphs = re.split(r"\n\s*\n", "\n".join(unicodedata.normalize("NFC", text).splitlines()))
     distinct = dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs)
-    tokens = np.array(tokenizer.encode("\n".join(filter(None, distinct))).ids, np.int32)
+    tokens = np.array(tokenizer.encode("\n".join(filter(None, distinct)), verbose=False), np.int32)
     return tokens[: len(tokens) // length * length].reshape(-1, length)
 
 
+def load(args: argparse.Namespace) -> tuple[mg.models.SplitModel, Any]:
+    import torch
+    import transformers as hf
+
+    if args.quick:  # one narrow, untrained layer, whose tokens are bytes
+        torch.manual_seed(0)
+        config = hf.GPT2Config(259, n_embd=16, n_layer=1, n_head=2, initializer_range=0.1)
+        return mg.models.split(hf.GPT2LMHeadModel(config)), hf.ByT5Tokenizer(extra_ids=0)
+    model = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    return mg.models.split(model), hf.AutoTokenizer.from_pretrained(args.model)
+
+
 def language(args: argparse.Namespace) -> Problem:
-    text = read_text(args.text)
-    with tempfile.TemporaryDirectory() as folder:
-        params, heads, tokenizer = gpt2.load(gpt2.write_tiny(folder) if args.quick else args.model)
+    text, (net, tokenizer) = read_text(args.text), load(args)
     rows = passages(text, tokenizer, args.tokens + 1)
     count = args.steps * args.batch
     if len(rows) < count + HELD_OUT_PASSAGES:
@@ -98,14 +105,15 @@ def language(args: argparse.Namespace) -> Problem:
     chosen = np.random.default_rng(args.seed).permutation(np.delete(rows, held_out, 0))[:count]
     print(f"Held out: {tokenizer.decode(rows[held_out].ravel().tolist())!r}")
 
-    def losses(params: gpt2.Params, tokens: jax.Array) -> jax.Array:
-        logits = gpt2.logits(params, heads, tokens[:, :-1])
+    def losses(params: Any, tokens: jax.Array) -> jax.Array:
+        ctx = mg.Context(0, None, net.model_state, training=False)
+        logits = net.apply(params, ctx, tokens[:, :-1])[0].logits
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean(-1)
 
     return Problem(
         losses,
         smooth_adam(args.rate, args.steps, args.eps_root),
-        params,
+        net.params,
         jnp.asarray(chosen),
         np.arange(count).reshape(args.steps, args.batch),
         jnp.asarray(rows[held_out]),
@@ -153,12 +161,11 @@ def report(problem: Problem, args: argparse.Namespace) -> float:
     print(f"Storing every step's state would take {stored / 1e9:.1f} GB.", flush=True)
 
     train, began = functools.partial(problem.train, *inputs[:2]), time.perf_counter()
-    influence = np.asarray(mg.attribution.influence(train, problem.measure, count))
+    budget = {"checkpoints": problem.checkpoints}
+    influence = np.asarray(mg.attribution.influence(train, problem.measure, count, **budget))
     cost = time.perf_counter() - began
-    unit = 1 if sys.platform == "darwin" else 1024
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
     print(f"The influences took {cost:.1f} s with compiling, or {cost / training:.1f} trainings.")
-    print(f"The process peaked at {peak / 1e9:.1f} GB.")
+    print(f"The process peaked at {peak_bytes() / 1e9:.1f} GB.")
     ranked = np.argsort(influence).tolist()
     for title, indices in [("helpful", ranked[:5]), ("harmful", ranked[:-6:-1])]:
         print(f"Most {title}:")

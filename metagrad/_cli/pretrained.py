@@ -66,9 +66,8 @@ def select(train: Path, target: Path, out: Path, keep: float, **options: Any) ->
         raise ValueError(f"{target} needs at least 2 rows: half select, and half judge the result.")
     job = _finetuning(train, out, options)
     rows = _encoded(job, wanted, target)
-    guide, held_out = (
-        {k: x[half] for k, x in rows.items()} for half in np.array_split(shuffled, 2)
-    )
+    halves = np.array_split(shuffled, 2)
+    guide, held_out = ({name: column[half] for name, column in rows.items()} for half in halves)
     usable = np.flatnonzero(list(map(bool, job.texts.text)))
     _expect(job, 5 * _ROUNDS + 3)
 
@@ -97,8 +96,8 @@ def select(train: Path, target: Path, out: Path, keep: float, **options: Any) ->
         "loss_before": float(job.losses(job.start, held_out).mean()),
     }
     counts = {"rows": len(job.texts), "kept": len(kept), "held_out": len(shuffled) // 2}
-    counts["cut_targets"] = int(rows["cut"].sum())
-    _write_metrics(out, job, options["model"], losses | counts | {"keep": keep})
+    others = {"cut_targets": int(rows["cut"].sum()), "held_out_rows": sorted(halves[1].tolist())}
+    _write_metrics(out, job, options["model"], losses | counts | others | {"keep": keep})
     return (
         "Loss on {held_out} held-out target rows: {loss_selected:.4f} with the {kept} selected "
         "rows, {loss_all:.4f} with all, {loss_random:.4f} with as many at random, and "

@@ -45,7 +45,26 @@ def run(devices, directory, *, steps=12, start=0.5, stream=None, callback=None, 
     return [*on_host(state.params).tolist(), *info.loss.tolist()]
 
 
-def failure(*args, **options):
+def replay(devices, directory, batches=(0.1, 0.2, 0.3, 0.4, 0.5)):
+    """Three measurements of training with sharded parameters."""
+    mesh = jax.make_mesh((len(devices),), ("tasks",), (AxisType.Auto,), devices=devices)
+    sharding = NamedSharding(mesh, PartitionSpec("tasks"))
+    w = jax.make_array_from_callback((4,), sharding, np.arange(1.0, 5.0).__getitem__)
+
+    def make(meta):
+        def loss(w, shift, ctx):
+            tasks = shift + np.linspace(0, 1, 7)
+            return mg.map_tasks(lambda x: jnp.cos(w * x).sum(), tasks, mesh=mesh).mean()
+
+        learner = mg.Learner(loss, optax.sgd(meta[0], 0.5))
+        return learner.step, learner.init(meta[1])
+
+    options = {"directory": directory, "checkpoints": 2, "group": 2, "progress": False}
+    found = mg.replay(make, (0.1, w), mg.stream(batches, 5), lambda s: s.params[:3], **options)
+    return np.concatenate([on_host(leaf).ravel() for leaf in jax.tree.leaves(found)]).tolist()
+
+
+def failure(*args, run=run, **options):
     try:
         run(*args, **options)
     except (Exception, KeyboardInterrupt) as error:
@@ -68,6 +87,12 @@ def main(scenario, port, rank, folder):
     def send(number):
         return in_the_second(lambda: os.kill(os.getpid(), number))
 
+    def interrupting():
+        for number, batch in enumerate((0.1, 0.2, 0.3, 0.4, 0.5)):
+            if (rank, number) == (1, 3):
+                signal.raise_signal(signal.SIGINT)
+            yield batch
+
     if scenario == "kill":
         run(devices, folder / "killed", callback=send(signal.SIGKILL))
     results = {
@@ -79,6 +104,9 @@ def main(scenario, port, rank, folder):
         "data": failure(devices, None, start=float(rank)),
         "stream": failure(devices, None, stream=[0.5, 0.5, float(rank)]),
         "unshared": failure(devices, folder / f"only-{rank}"),
+        "replay": replay(devices, None),
+        "replay stopped": failure(devices, folder / "replay", interrupting(), run=replay),
+        "replay resumed": replay(devices, folder / "replay"),
     }
     print(json.dumps(results))
 

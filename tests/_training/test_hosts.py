@@ -74,3 +74,7 @@ def test_two_processes_agree_with_one_and_survive_a_kill(tmp_path):
         assert "different states, data or options" in results["data"]
         assert "different batches" in results["stream"]
     assert "file system that all hosts share" in second["unshared"]
+
+    assert first["replay stopped"] == second["replay stopped"] == "KeyboardInterrupt()"
+    assert first["replay"] == second["replay"] == first["replay resumed"]
+    assert_close(first["replay"], host.replay(jax.devices()[:1], None))

@@ -1,0 +1,173 @@
+"""`attribute` and `select` at their defaults, on pretrained distilgpt2 and DistilBERT.
+
+The classifier tells which package of Python's standard library a docstring's first line is from.
+"""
+
+import argparse
+import ast
+import json
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+import transformers
+from scipy import stats
+
+import metagrad as mg
+from benchmarks.timing import interleaved, peak_bytes, seconds
+
+GPT2, BERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
+EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
+PLANTED = ["dentist", "telescope", "apples", "otters"]  # a word of each question's one row
+PACKAGES = ["email", "tkinter"]
+TRAIN_ROWS, TARGET_ROWS, TOKENS = 200, 64, 16
+
+
+def command(args: argparse.Namespace, name: str, model: str, *flags: Any) -> dict[str, Any]:
+    shared = ["--model", model, "--lora", 8, "--seed", args.seed, "--out", args.out / "run"]
+    subprocess.run(
+        [sys.executable, "-m", "metagrad", name, *map(str, [*shared, *flags])], check=True
+    )
+    return json.loads((args.out / "run" / "metrics.json").read_text())
+
+
+def facts(args: argparse.Namespace) -> None:
+    """The README's example: where each planted fact ranks, and the rank correlation."""
+    flags = "--train", EXAMPLES / "towns.txt", "--queries", EXAMPLES / "questions.txt"
+    taken = seconds(lambda: command(args, "attribute", GPT2, *flags))
+    print(f"The command took {taken:.0f} s and {peak_bytes(children=True) / 1e9:.1f} GB.")
+    rows = mg.data.texts(EXAMPLES / "towns.txt").text
+    for word, scores in zip(PLANTED, np.load(args.out / "run" / "scores.npy"), strict=True):
+        place = [word in rows[row] for row in np.argsort(scores)].index(True)
+        print(f"The row about {word} is number {place + 1} of {len(rows)}.")
+    print(command(args, "attribute", GPT2, *flags, "--check", args.check)["rank_correlations"])
+
+
+def docstrings(package: str) -> list[str]:
+    kinds, found = (ast.ClassDef, ast.FunctionDef), set()
+    for path in Path(sysconfig.get_path("stdlib"), package).glob("*.py"):
+        nodes = (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, kinds))
+        found |= {(ast.get_docstring(node) or "").partition("\n")[0] for node in nodes}
+    return sorted(line for line in found if len(line.split()) > 3)
+
+
+def write_labelled(args: argparse.Namespace, flipped_share: float) -> np.ndarray:
+    """Write train.jsonl and target.jsonl, and return which training labels are wrong."""
+    rng, each = np.random.default_rng(args.seed), (TRAIN_ROWS + TARGET_ROWS) // 2
+    chosen = [rng.choice(docstrings(package), each, replace=False) for package in PACKAGES]
+    text, label = np.stack(chosen, 1).ravel(), np.tile([0, 1], each)
+    is_flipped = rng.permutation(TRAIN_ROWS) < flipped_share * TRAIN_ROWS
+    label[:TRAIN_ROWS] ^= is_flipped
+    lines = [
+        json.dumps({"text": t, "label": PACKAGES[n]}) + "\n"
+        for t, n in zip(text, label, strict=True)
+    ]
+    (args.out / "train.jsonl").write_text("".join(lines[:TRAIN_ROWS]))
+    (args.out / "target.jsonl").write_text("".join(lines[TRAIN_ROWS:]))
+    return is_flipped
+
+
+class Classifier:
+    """The commands' fine-tuning, on labels of which a share is flipped."""
+
+    def __init__(self, args: argparse.Namespace, flipped_share: float) -> None:
+        self.is_flipped = write_labelled(args, flipped_share)
+        train, target = (mg.data.texts(args.out / f"{name}.jsonl") for name in ("train", "target"))
+        self.job = mg.attribution.Finetuning(BERT, train, lora=8, max_length=TOKENS, seed=args.seed)
+        self.target = self.job.encode(target)
+        trained = self.job.train(jnp.ones(TRAIN_ROWS))
+        self.training_losses = np.asarray(self.job.losses(trained, self.job.encode(train)))
+
+
+def labels(args: argparse.Namespace) -> None:
+    """How well harm to a clean target finds flipped labels, and the rank correlation."""
+    task = Classifier(args, 0.1)
+    job, is_flipped = task.job, task.is_flipped
+    # The mean loss on all target rows, and then three of them alone.
+    shares = np.vstack([np.full(TARGET_ROWS, 1 / TARGET_ROWS), np.eye(TARGET_ROWS)[:3]])
+
+    def measure(params: Any) -> jax.Array:
+        return shares @ job.losses(params, task.target)
+
+    scores = np.asarray(mg.attribution.influence(job.train, measure, TRAIN_ROWS))
+    for name, found in {"influence": scores[0], "training loss": task.training_losses}.items():
+        wins = stats.mannwhitneyu(found[is_flipped], found[~is_flipped]).statistic
+        print(f"AUC by {name}: {wins / is_flipped.sum() / (~is_flipped).sum():.3f}", flush=True)
+    if args.check:
+        key = jax.random.key(args.seed)
+        checked = mg.attribution.check(job.train, measure, scores, key, retrainings=args.check)
+        print(f"Rank correlations, of the mean and of each row: {checked.rank_correlations}")
+
+
+def select(args: argparse.Namespace) -> None:
+    """Half of the rows, of which 30% have the wrong label, beside the half of lowest loss."""
+    task = Classifier(args, 0.3)
+    files = "--train", args.out / "train.jsonl", "--target", args.out / "target.jsonl"
+    metrics = command(args, "select", BERT, *files, "--max-length", TOKENS)
+    lowest = 2.0 * (task.training_losses < np.median(task.training_losses))
+    losses = task.job.losses(task.job.train(jnp.asarray(lowest)), task.target)
+    print(
+        f"With the half of lowest loss: {np.asarray(losses)[metrics['held_out_rows']].mean():.4f}"
+    )
+
+
+def step(args: argparse.Namespace) -> None:
+    """An Adam step on all weights, with dropout, against eager PyTorch."""
+    kinds = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
+    for name, kind in zip((GPT2, BERT), kinds, strict=True):
+        for shape in (8, 16), (8, 128):
+            ours, theirs = step_seconds(kind.from_pretrained(name).train(), shape)
+            print(
+                f"{name} on {shape}: {ours:.2f} s, PyTorch {theirs:.2f} s ({theirs / ours:.2f}x)."
+            )
+
+
+def step_seconds(model: Any, shape: tuple[int, int]) -> tuple[float, ...]:
+    ids = np.random.default_rng(0).integers(1, 5000, shape)
+    targets = ids if model.can_generate() else ids[:, 0] % 2
+    net, adam = mg.models.split(model), torch.optim.Adam(model.parameters(), 1e-5)
+
+    def loss(params: Any, batch: Any, ctx: mg.Context) -> jax.Array:
+        return net.apply(params, ctx, batch[0], labels=batch[1])[0].loss
+
+    learner = mg.Learner(loss, optax.adam(1e-5))
+    states = [learner.init(net.params, model_state=net.model_state, key=jax.random.key(0))]
+    advance = jax.jit(learner.step, donate_argnums=0)  # in place, as in `unroll` and in PyTorch
+
+    def ours() -> None:
+        states.append(jax.block_until_ready(advance(states.pop(), (ids, targets))[0]))
+
+    def theirs() -> None:
+        adam.zero_grad()
+        model(torch.tensor(ids), labels=torch.tensor(targets), **uncached).loss.backward()
+        adam.step()
+
+    uncached = {"use_cache": False} if model.can_generate() else {}
+    ours(), theirs()
+    return tuple(interleaved({"ours": ours, "theirs": theirs}, 3).values())
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (facts, labels, select, step)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=parts)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--check", type=int, default=20, help="retrainings")
+    parser.add_argument("--out", type=Path, help="by default, a temporary folder")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        args.out = args.out or Path(folder)
+        args.out.mkdir(parents=True, exist_ok=True)
+        parts[args.what](args)
+
+
+if __name__ == "__main__":
+    main()

@@ -34,8 +34,10 @@ nav:
   - training.md
   - fewshot.md
   - attribution.md
+  - pretrained.md
   - choosing.md
   - memory.md
+  - replay.md
   - scaling.md
   - exactness.md
   - troubleshooting.md

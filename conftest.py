@@ -9,7 +9,7 @@ import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
 if not importlib.util.find_spec("transformers"):  # the `torch` extra is optional
-    collect_ignore = ["metagrad/models/_torch", "tests/models/torch"]
+    collect_ignore = ["metagrad/models/_torch", "tests/models/torch", "tests/attribution/tiny.py"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -86,7 +86,9 @@ def load(args: argparse.Namespace) -> tuple[mg.models.SplitModel, Any]:
 
     if args.quick:  # one narrow, untrained layer, whose tokens are bytes
         torch.manual_seed(0)
-        config = hf.GPT2Config(259, n_embd=16, n_layer=1, n_head=2, initializer_range=0.1)
+        config = hf.GPT2Config(
+            vocab_size=259, n_embd=16, n_layer=1, n_head=2, initializer_range=0.1
+        )
         return mg.models.split(hf.GPT2LMHeadModel(config)), hf.ByT5Tokenizer(extra_ids=0)
     model = hf.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     return mg.models.split(model), hf.AutoTokenizer.from_pretrained(args.model)

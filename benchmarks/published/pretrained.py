@@ -26,7 +26,7 @@ from benchmarks.timing import interleaved, peak_bytes, seconds
 
 GPT2, BERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
-PLANTED = ["dentist", "telescope", "apples", "otters"]  # a word of each question's one row
+PLANTED = ["comet", "ferry", "dentist", "telescope"]  # a word of each question's one row
 PACKAGES = ["email", "tkinter"]
 TRAIN_ROWS, TARGET_ROWS, TOKENS = 200, 64, 16
 

@@ -1,6 +1,6 @@
 """What `replay` costs on all of distilgpt2's parameters, alone and against bergson.
 
-Times are of warm calls, in one process. Each peak of memory is that of a process of its own.
+Times leave out tracing and compiling. Each peak of memory is that of a process of its own.
 """
 
 import argparse
@@ -62,7 +62,7 @@ class Run:
 
 def load(args: argparse.Namespace) -> Any:
     if args.quick:
-        config = transformers.GPT2Config(256, n_embd=16, n_layer=1, n_head=2)
+        config = transformers.GPT2Config(vocab_size=256, n_embd=16, n_layer=1, n_head=2)
         torch.manual_seed(0)
         return transformers.GPT2LMHeadModel(config).eval()
     options = {"attn_implementation": "eager"}  # PyTorch's own kernel has no second derivative

@@ -142,7 +142,7 @@ def _expect(job: attribution.Finetuning, trainings: int) -> None:
     fastest = min(timeit.repeat(lambda: (square @ square).block_until_ready(), number=1, repeat=5))
     seconds = trainings * job.settings["flops"] * fastest / (2 * 1024**3 * _SHARE_OF_PEAK)
     disk = 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(job.start)) * job.settings["steps"]
-    time = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{1 + seconds / 60:.0f} minutes"
+    time = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{2 + seconds / 60:.0f} minutes"
     _say(f"Expect about {time}, and up to {disk / 1e9:.2f} GB of disk while it runs.")
 
 

@@ -27,7 +27,7 @@ def with_zeros(results: Arrays, tangents: Sparse) -> list[Any]:
     return [tangents.get(i, zero) for i, zero in enumerate(zeros)]
 
 
-def near(function: Function, inputs: Arrays) -> Callable[[Sparse], Arrays]:
+def near(function: Callable[[Arrays], Any], inputs: Arrays) -> Callable[[Sparse], Any]:
     """`function` of some inputs, with the others held as they are."""
     return lambda chosen: function([chosen.get(i, x) for i, x in enumerate(inputs)])
 

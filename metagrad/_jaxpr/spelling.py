@@ -43,13 +43,14 @@ class Spelling:
         names = {var: number for number, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
 
         def atom(value: Any) -> Any:
-            kind = getattr(value.aval, "shape", None), str(getattr(value.aval, "dtype", None))
+            dtype = getattr(value.aval, "dtype", None)
+            kind = getattr(value.aval, "shape", None), str(dtype)
             if not isinstance(value, Literal):
                 return kind, names.setdefault(value, len(names))
             if np.ndim(value.val):
                 self.arrays.append(value.val)
             else:
-                self.numbers.append(str(np.asarray(value.val, value.aval.dtype)[()]))
+                self.numbers.append(str(np.asarray(value.val, dtype)[()]))
             return kind
 
         lines = []

@@ -19,7 +19,7 @@ def plain(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
 
 
-def typed(array: jax.Array, like: Any) -> jax.Array:
+def typed(array: Any, like: Any) -> jax.Array:
     """Undo `plain` for one leaf."""
     return jax.random.wrap_key_data(array, dtype=like.dtype) if is_key(like) else array
 
@@ -56,14 +56,15 @@ def placed_like(array: np.ndarray, like: jax.Array) -> jax.Array:
 
 def placed(arrays: list[np.ndarray], types: list[Any], *, own: bool = False) -> list[jax.Array]:
     """Arrays on the devices that their types name. Unless `own`, a CPU may read them in place."""
+    shardings = [like.sharding for like in types]
     if not any(map(spans_hosts, types)):
-        leaves = jax.device_put(arrays, [like.sharding for like in types])
+        leaves = jax.device_put(arrays, shardings)
     else:
         pairs = zip(arrays, types, strict=True)
         leaves = [
             jax.make_array_from_callback(x.shape, t.sharding, x.__getitem__) for x, t in pairs
         ]
-    return jax.device_put(leaves, may_alias=False) if own else leaves
+    return jax.device_put(leaves, shardings, may_alias=False) if own else leaves
 
 
 def digest(leaves: list[jax.Array]) -> jax.Array:

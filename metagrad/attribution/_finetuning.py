@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+from optax import softmax_cross_entropy_with_integer_labels as _cross_entropy
 
 from metagrad import models
 from metagrad._checks import PyTree, whole_number
@@ -15,12 +15,15 @@ from metagrad._core.loop.feeds import each
 from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Context
 from metagrad._jaxpr.closures import jit_with_closure
-from metagrad.attribution import _pretrained
+from metagrad.attribution import _head, _pretrained
 from metagrad.attribution._recipe import Recipe
 from metagrad.data import Texts
 
 # A meta-gradient's bytes per token, for each unit of a layer's width and each word predicted.
 _BYTES_PER_UNIT, _BYTES_PER_WORD = 400, 24
+# By whether it is LoRA, and whether a classifier.
+_RATES = {(True, False): 8e-4, (True, True): 1.2e-3, (False, False): 1e-5, (False, True): 2e-5}
+_OFFSET, _OFFSET_BATCHES = "offset of the logits", 3
 
 
 class Finetuning:
@@ -32,11 +35,13 @@ class Finetuning:
         model: A name on the Hugging Face hub, or a folder. No code from there is run. A model that
             is not a causal language model is trained as a classifier, on `texts.label`.
         texts: From `data.texts`. A row without text is not trained on, and so scores zero.
-        lora: Train adapters of this rank in place of all the weights.
-        epochs: By default enough for 16 steps, but at most 8.
-        batch_size: By default a sixth of the rows, from 16 to 256.
+        lora: Train adapters of this rank in place of all the weights. Only their `up` factors
+            learn, and the output layer gets one too.
+        epochs: By default enough for 15 steps, but at most 8.
+        batch_size: By default a third of the rows, from 16 to 256.
         max_length: Longer rows are cut to this many tokens.
-        rate: How far a step moves a typical weight at most. By default 1e-4, or 3e-3 with LoRA.
+        rate: How far a step moves a typical weight at most. By default 8e-4 with LoRA and 1e-5
+            without, or 1.2e-3 and 2e-5 for a classifier.
         seed: For the order of the rows, the adapters and a new head.
 
     Attributes:
@@ -45,6 +50,9 @@ class Finetuning:
         start: The parameters before training.
         classes: The labels in the order of the logits, or None for a language model.
         settings: All that was chosen, with the counts of rows that are `cut` and `empty`.
+
+    >>> job = Finetuning("distilbert/distilgpt2", Texts(["A row."] * 9), lora=8)  # doctest: +SKIP
+    >>> job.merge(job.train(jnp.ones(9))).save_pretrained("tuned")  # doctest: +SKIP
     """
 
     def __init__(
@@ -61,18 +69,21 @@ class Finetuning:
     ) -> None:
         _require_texts(texts)
         max_length = whole_number(max_length, "max_length", least=3)
-        module, self._encoder = _pretrained.load(model, texts, max_length, seed)
+        module, self._encoder, has_new_head = _pretrained.load(model, texts, max_length, seed)
         self.texts, self.classes = texts, self._encoder.classes
-        net = models.split(module)
+        net = models.split(module if lora is None else _pretrained.untied(module))
         self._net = net if lora is None else models.lora(net, jax.random.key(seed), rank=lora)
-        self.start = self._net.params
+        self.start, self._is_lora = self._net.params, lora is not None
         rows = self._encoder(texts)
         self.shape: tuple[int, int] = rows["mask"].shape
         used = np.flatnonzero(rows["mask"].any(1))
         config, words = module.config, 0 if self.classes else module.config.vocab_size
         units = config.num_hidden_layers * config.hidden_size
         row_bytes = self.shape[1] * (_BYTES_PER_UNIT * units + _BYTES_PER_WORD * words)
-        self._recipe = Recipe.choose(len(used), row_bytes, bool(lora), epochs, batch_size, rate)
+        rate = _RATES[self._is_lora, bool(self.classes)] if rate is None else rate
+        self._recipe = Recipe.choose(len(used), row_bytes, epochs, batch_size, rate)
+        can_centre = has_new_head and _head.last_bias(module) is not None
+        self._is_centred = can_centre and self._recipe.batch_size > 1
         self._order = self._recipe.order(used, seed)
         # Each token of a language model counts alike, and each row of a classifier.
         counted = len(used) if self.classes else rows["mask"].sum()
@@ -80,7 +91,7 @@ class Finetuning:
         self._rows = jax.tree.map(jnp.asarray, rows)
         self._compiled_losses = jit_with_closure(self._each_loss)
         read = module.num_parameters(exclude_embeddings=True) + words * config.hidden_size
-        self.settings = vars(self._recipe) | {
+        self.settings: dict[str, Any] = vars(self._recipe) | {
             "lora": lora,
             "max_length": self._encoder.max_length,
             "seed": seed,
@@ -93,13 +104,22 @@ class Finetuning:
         """The parameters after training with a weight for each row, or for each token."""
 
         def loss(params: PyTree, numbers: jax.Array, ctx: Context) -> jax.Array:
-            rows = jax.tree.map(lambda column: column[numbers], self._rows)
-            own = jnp.where(numbers[:, None] < 0, 0, weights[numbers].reshape(len(numbers), -1))
-            return self._scale * self._losses(params, rows, own).mean()
+            if self._is_lora:
+                params = jax.tree.map_with_path(_frozen_if_down, params)
+            rows, own = self._batch(numbers, weights)
+            if not self._is_centred:
+                return self._scale * self._losses(params, rows, own).mean()
+            logits, offset = self._centred_logits(params, numbers, weights)
+            losses = _cross_entropy(logits + offset, rows["label"])
+            return self._scale * (_row_weights(rows, own) * losses).mean()
 
-        optimizer, parts = self._recipe.optimizer(), self._recipe.microbatches
-        learner = Learner(loss, optimizer, microbatches=parts)
-        return unroll(learner.step, learner.init(self.start), each(self._order))[0].params
+        parts = 1 if self._is_centred else self._recipe.microbatches
+        learner = Learner(loss, self._recipe.optimizer(), microbatches=parts)
+        params = unroll(learner.step, learner.init(self.start), each(self._order))[0].params
+        if not self._is_centred:
+            return params
+        last = self._order[-_OFFSET_BATCHES:].ravel()
+        return params | {_OFFSET: self._centred_logits(params, last, weights)[1]}
 
     def encode(self, texts: Texts) -> dict[str, np.ndarray]:
         """The `queries` for these texts. Its entry `"cut"` tells which rows were too long."""
@@ -117,7 +137,10 @@ class Finetuning:
 
     def merge(self, params: PyTree) -> Any:
         """The Hugging Face model with these parameters."""
-        return self._net.merge(params, self._net.model_state)
+        model = self._net.merge(_without_offset(params), self._net.model_state)
+        if _OFFSET in params:
+            _head.shift(model, params[_OFFSET])
+        return model
 
     def tokens(self, row: int) -> list[str]:
         """A training row's text in a piece per token, and last what was cut off."""
@@ -126,19 +149,55 @@ class Finetuning:
     def _each_loss(self, params: PyTree, rows: dict[str, Any]) -> jax.Array:
         return jax.lax.map(jax.checkpoint(lambda row: self.loss(params, row)), rows)
 
+    def _batch(self, numbers: Any, weights: jax.Array) -> tuple[dict[str, Any], jax.Array]:
+        own = jnp.where(numbers[:, None] < 0, 0, weights[numbers].reshape(len(numbers), -1))
+        return jax.tree.map(lambda column: column[numbers], self._rows), own
+
     def _losses(self, params: PyTree, rows: dict[str, Any], weights: jax.Array) -> jax.Array:
-        """Each row's weighted loss. Dropout is off, since it would make training rough."""
+        """Each row's weighted loss."""
+        logits = self._logits(_without_offset(params), rows, weights)
+        if not self.classes:
+            return (weights * rows["mask"] * _cross_entropy(logits, rows["ids"][:, 1:])).sum(1)
+        losses = _cross_entropy(logits + params.get(_OFFSET, 0), rows["label"])
+        return _row_weights(rows, weights) * losses
+
+    def _logits(self, params: PyTree, rows: dict[str, Any], weights: jax.Array) -> jax.Array:
+        """Dropout is off, since it would make training rough."""
         ctx, mask = Context(jnp.int32(0), None, self._net.model_state, False), rows["mask"]
         if not self.classes:
-            logits = self._net.apply(params, ctx, rows["ids"][:, :-1])[0].logits
-            losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows["ids"][:, 1:])
-            return (weights * mask * losses).sum(1)
+            return self._net.apply(params, ctx, rows["ids"][:, :-1])[0].logits
         # A row has one loss, whose weight is its tokens' mean. The rest scales their embeddings.
-        mean = (weights * mask).sum(1) / jnp.maximum(1, mask.sum(1))
-        gains = 1 + mask * (weights - mean[:, None])
+        gains = 1 + mask * (weights - _row_weights(rows, weights)[:, None])
         inputs = rows["ids"], mask.astype(jnp.int32), gains.astype(jnp.float32)
-        logits = self._net.apply(params, ctx, *inputs, method=_classify)[0]
-        return mean * optax.softmax_cross_entropy_with_integer_labels(logits, rows["label"])
+        return self._net.apply(params, ctx, *inputs, method=_classify)[0]
+
+    def _centred_logits(
+        self, params: PyTree, numbers: Any, weights: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Some rows' logits and their offset, which spans the micro-batches."""
+
+        def of_part(part: jax.Array) -> jax.Array:
+            return self._logits(params, *self._batch(part, weights))
+
+        parts = numbers.reshape(-1, self._order.shape[1] // self._recipe.microbatches)
+        found = jax.lax.map(jax.checkpoint(of_part), parts) if len(parts) > 1 else of_part(numbers)
+        logits = found.reshape(len(numbers), -1)
+        every = _row_weights(self._rows, weights.reshape(self.shape[0], -1))
+        counts = jnp.bincount(self._rows["label"], every, length=logits.shape[1])
+        return logits, _head.offset(logits, _row_weights(*self._batch(numbers, weights)), counts)
+
+
+def _row_weights(rows: dict[str, Any], weights: jax.Array) -> jax.Array:
+    return (weights * rows["mask"]).sum(1) / jnp.maximum(1, rows["mask"].sum(1))
+
+
+def _without_offset(params: PyTree) -> PyTree:
+    return {name: value for name, value in params.items() if name != _OFFSET}
+
+
+def _frozen_if_down(path: tuple[Any, ...], factor: jax.Array) -> jax.Array:
+    """Two factors that learn amplify each other, and so a small change of the data."""
+    return jax.lax.stop_gradient(factor) if path[-1].key == "down" else factor
 
 
 def _classify(model: Any, ids: Any, mask: Any, gains: Any) -> Any:

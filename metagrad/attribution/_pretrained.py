@@ -1,5 +1,6 @@
 """Load a Hugging Face model with its tokenizer, and turn texts into its inputs."""
 
+import copy
 import dataclasses
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from metagrad.attribution import _head
 from metagrad.data import Texts
 
 _MOST_CLASSES = 1000
@@ -95,8 +97,8 @@ def _labels_of(texts: Texts) -> list[str]:
 
 def load(
     name: str | os.PathLike[str], texts: Texts, max_length: int, seed: int
-) -> tuple[Any, Encoder]:
-    """The model in float32, with a head for the labels of `texts` if it is a classifier."""
+) -> tuple[Any, Encoder, bool]:
+    """The model in float32, its encoder, and whether it got a new head for `texts.label`."""
     try:
         import torch
         import transformers as hf
@@ -117,10 +119,11 @@ def load(
     with _loading(name), torch.random.fork_rng([]):
         torch.manual_seed(seed)  # for a new head
         tokenizer = hf.AutoTokenizer.from_pretrained(name, **options)
-        model = kind.from_pretrained(
+        model, loaded = kind.from_pretrained(
             name,
             config=config,
             dtype=torch.float32,
+            output_loading_info=True,
             ignore_mismatched_sizes=bool(classes),
             **options,
         )
@@ -130,7 +133,17 @@ def load(
     encoder = Encoder(tokenizer, classes, min(max_length, *filter(None, limits)))
     if classes and model.config.pad_token_id is None:
         model.config.pad_token_id = encoder.padding
-    return model, encoder
+    if "pre_classifier.bias" in loaded["missing_keys"]:
+        _head.open_relu(model)
+    return model, encoder, bool(classes) and not keeps_head
+
+
+def untied(model: Any) -> Any:
+    """`model`, with an output layer that no longer shares the embedding's weight."""
+    if (head := model.get_output_embeddings()) is not None:
+        head.weight = copy.deepcopy(head.weight)
+        model.config.tie_word_embeddings = False
+    return model
 
 
 @contextmanager

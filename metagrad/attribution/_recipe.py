@@ -12,9 +12,9 @@ import psutil
 
 from metagrad._checks import PyTree, require_positive, whole_number
 
-_LEAST_STEPS, _MOST_EPOCHS = 16, 8
-_BATCHES_PER_EPOCH, _LEAST_BATCH, _MOST_BATCH = 6, 16, 256
-_RATES = {"full": 1e-4, "lora": 3e-3}
+_LEAST_STEPS, _MOST_EPOCHS = 15, 8
+_BATCHES_PER_EPOCH, _LEAST_BATCH, _MOST_BATCH = 3, 16, 256
+_FLOOR = 0.2  # of a tensor's scale, as a share of all tensors' mean
 _CPU_PART_BYTES = 2**30  # beyond which a part is no faster
 
 
@@ -29,9 +29,7 @@ class Recipe:
     microbatches: int
 
     @classmethod
-    def choose(
-        cls, rows: int, row_bytes: int, is_lora: bool, epochs: Any, batch_size: Any, rate: Any
-    ) -> Self:
+    def choose(cls, rows: int, row_bytes: int, epochs: Any, batch_size: Any, rate: Any) -> Self:
         """Fill in what is None. Large batches are smooth, and few rows need epochs."""
         if batch_size is None:
             wanted = min(max(rows / _BATCHES_PER_EPOCH, _LEAST_BATCH), _MOST_BATCH)
@@ -40,7 +38,6 @@ class Recipe:
         batches = math.ceil(rows / batch_size)
         if epochs is None:
             epochs = min(math.ceil(_LEAST_STEPS / batches), _MOST_EPOCHS)
-        rate = _RATES["lora" if is_lora else "full"] if rate is None else rate
         require_positive(rate, "rate")
         steps = whole_number(epochs, "epochs", least=1) * batches
         parts = math.ceil(batch_size / max(1, _part_bytes() // row_bytes))
@@ -70,12 +67,15 @@ def _scale_per_tensor() -> optax.GradientTransformation:
     average = optax.ema(0.975)
 
     def squares(tree: PyTree) -> jax.Array:
-        return jnp.stack([jnp.square(leaf).mean() for leaf in jax.tree.leaves(tree)])
+        leaves = jax.tree.leaves(tree)
+        # A vocabulary's gradient sits in a few words, which its whole size would push too far.
+        most = np.quantile([leaf.size for leaf in leaves], 0.9, method="lower")
+        return jnp.stack([jnp.square(leaf).sum() / min(leaf.size, most) for leaf in leaves])
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
         means, state = average.update(squares(updates), state)
-        # The mean scale is a floor, which keeps mere rounding error from growing.
-        floor = jnp.square(jnp.sqrt(means + 1e-30).mean())
+        # The floor keeps mere rounding error from growing.
+        floor = jnp.square(_FLOOR * jnp.sqrt(means + 1e-30).mean())
         scales = jax.tree.unflatten(jax.tree.structure(updates), list(jax.lax.rsqrt(means + floor)))
         return jax.tree.map(jnp.multiply, updates, scales), state
 

@@ -42,6 +42,9 @@ def report(
         queries: The texts whose losses were.
         scores: What `influence` gave for `finetuning.shape`: queries by rows by tokens.
         retraining: What `check` gave, for a plot of each query's predicted and retrained changes.
+
+    >>> scores = influence(job.train, job.loss, job.shape, queries=rows)  # doctest: +SKIP
+    >>> Path("report.html").write_text(report(job, queries, scores), "utf-8")  # doctest: +SKIP
     """
     scores, shape = np.asarray(scores), (len(queries), *finetuning.shape)
     if scores.shape != shape:

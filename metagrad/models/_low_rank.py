@@ -85,7 +85,7 @@ def _product(equation: Any, operands: list[Any]) -> jax.Array:
     for mine, theirs in zip([*summed[0], *batch[0]], [*summed[1], *batch[1]], strict=True):
         right[theirs] = mine
     result = [*batch[0], *(n for n in left + right if (n in left) != (n in right))]
-    arguments = []
+    arguments: list[Any] = []
     for operand, labels in zip(operands, (left, right), strict=True):
         arguments += operand.factors(labels) if isinstance(operand, LowRank) else [operand, labels]
     return jnp.einsum(*arguments, result, precision=equation.params["precision"])

@@ -146,7 +146,8 @@ def split(
             f"`model` is a {found}, but it must be an instance of a Flax Linen, Flax NNX, "
             "Equinox or PyTorch module. A plain function of a tree of arrays needs no `split`."
         )
-    return SplitModel(*adapter.layout.initial(), adapter)
+    params, model_state = adapter.layout.initial()
+    return SplitModel(params, model_state, adapter)
 
 
 def _split_torch(model: Any, variables: Any, transductive: bool) -> SplitModel:

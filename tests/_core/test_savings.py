@@ -20,7 +20,7 @@ def planned(shape, steps=2, attend=jax.nn.dot_product_attention, **options):
         learner = mg.Learner(loss, optax.sgd(0.1), **options)
         return mg.unroll(learner.step, learner.init(w), mg.repeat(x, steps))[0].params.sum()
 
-    return mg.plan(jax.grad(trained), jnp.ones(2), jax.ShapeDtypeStruct(shape, float))
+    return mg.plan(jax.grad(trained), jnp.ones(2), jax.ShapeDtypeStruct(shape, jnp.float32))
 
 
 def estimate(plan, name):
@@ -50,7 +50,7 @@ def test_stored_states_call_for_replay():
     def last(x):
         return mg.unroll(lambda x, _: (jnp.sin(x), None), x, mg.repeat(None, 10_000))[0].sum()
 
-    x = jax.ShapeDtypeStruct((10**6,), float)
+    x = jax.ShapeDtypeStruct((10**6,), jnp.float32)
     plan = mg.plan(jax.grad(last), x)
     assert 4e6 < estimate(plan, "replay") < 10 * 4e6 < plan.working_bytes / 10
     assert plan.suggest(100e6) == "To fit in 100 MB, use `replay`."

@@ -31,11 +31,12 @@ OTHERS = {
     "i0": jnp.i0,
     "scipy's i1": lambda w: jax.scipy.special.i1(w) ** 2,
 }
+CURVATURES_AT_ZERO = {"magnitude": -5, "hypot": 10, "i0": 0.5, "scipy's i1": 0.5}
 
 
 @pytest.mark.parametrize("mixed_mode", [False, True])
 @pytest.mark.parametrize("name", OTHERS)
-def test_any_other_is_nan_at_zero_and_right_elsewhere(name, mixed_mode):
+def test_any_other_is_nan_or_right_at_zero_and_right_elsewhere(name, mixed_mode):
     def run(w):
         return trained(lambda w, *_: OTHERS[name](w) / 9, w, mixed_mode=mixed_mode)
 
@@ -45,5 +46,6 @@ def test_any_other_is_nan_at_zero_and_right_elsewhere(name, mixed_mode):
         return w
 
     slope = jax.jit(jax.grad(run))
-    assert jnp.isnan(slope(0.0))
+    if not jnp.isnan(slope(0.0)):  # newer JAX has a smooth rule for some
+        assert_close(slope(0.0), (1 - 0.3 * CURVATURES_AT_ZERO[name] / 9) ** 3)
     assert_close(slope(0.4), jax.jit(jax.grad(plain))(0.4))

@@ -13,7 +13,7 @@ TEXTS = data.Texts(["the cat runs", "", "a saw", "owl runs runs runs runs"], ["x
 
 
 @pytest.mark.parametrize("kind", ["language", "encoder"])
-def test_the_loss_is_pytorchs_and_the_tokens_scores_add_up(kind, tiny_models):
+def test_the_loss_is_pytorchs_and_the_tokens_scores_add_up(kind, tiny_models, tmp_path):
     import torch
 
     job = attribution.Finetuning(tiny_models[kind], TEXTS, lora=2, max_length=4, rate=0.03)
@@ -33,7 +33,9 @@ def test_the_loss_is_pytorchs_and_the_tokens_scores_add_up(kind, tiny_models):
 
     ids = torch.tensor(rows["ids"][2:3, : 3 if kind == "language" else 2]).long()
     labels = ids if kind == "language" else torch.tensor([job.classes.index("y")])
-    expected = job.merge(params)(ids, labels=labels).loss.item()
+    merged = job.merge(params)
+    merged.save_pretrained(tmp_path)  # an output layer that has left the embedding must stay so
+    expected = type(merged).from_pretrained(tmp_path)(ids, labels=labels).loss.item()
     after = job.losses(params, rows)
     assert_close(after[2], expected, 1e-4)
     assert after.sum() < job.losses(job.start, rows).sum()
@@ -41,10 +43,26 @@ def test_the_loss_is_pytorchs_and_the_tokens_scores_add_up(kind, tiny_models):
 
 @pytest.mark.parametrize("rows", [1, 7, 100, 1000, 100_000])
 def test_the_default_recipe_takes_enough_steps_and_each_row_once_per_epoch(rows):
-    recipe = Recipe.choose(rows, 10**8, True, None, None, None)
+    recipe = Recipe.choose(rows, 10**8, None, None, 0.1)
     order = recipe.order(np.arange(rows), 0)
-    assert recipe.steps == len(order) >= (16 if rows >= 100 else 8)
+    assert recipe.steps == len(order) >= (15 if rows >= 100 else 8)
     assert recipe.batch_size <= 256
     assert order.shape[1] % recipe.microbatches == 0
     assert (np.bincount(order[order >= 0]) == recipe.epochs).all()
     assert (order >= 0).any(1).all()
+
+
+def test_a_new_heads_logits_are_centred_across_microbatches(tiny_models, monkeypatch):
+    texts = data.Texts(["the cat", "a dog", "a saw", "owl runs", "the fox"], [*"xxyxx"])
+
+    def losses():
+        job = attribution.Finetuning(tiny_models["encoder"], texts, lora=2, rate=0.01)
+        return job.settings["microbatches"], job.losses(job.train(jnp.ones(5)), job.encode(texts))
+
+    one, whole = losses()
+    monkeypatch.setattr("metagrad.attribution._recipe._CPU_PART_BYTES", 15_000)
+    several, in_parts = losses()
+    assert (one, several) == (1, 3)
+    assert_close(in_parts, whole, 1e-3)
+    margins = -np.log(np.expm1(whole)) * [1, 1, -1, 1, 1]
+    assert_close(margins.mean(), np.log((4 + 1) / (1 + 1)), 1e-3)

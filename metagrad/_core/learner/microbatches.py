@@ -30,7 +30,8 @@ def in_parts(loss: LossOn, batch: PyTree, ctx: Context, parts: int) -> Loss:
     if parts <= 1:
         return loss(batch, ctx)
     length, longer = divmod(size, parts)
-    results, sizes, state = [], [], ctx.model_state
+    sizes: list[int] = []
+    results, state = [], ctx.model_state
     # As in `np.array_split`, the first parts get the spare examples.
     for count, rows in ((longer, length + 1), (parts - longer, length)):
         if count:

@@ -36,7 +36,8 @@ def map_tasks(
             for each device. Tasks that are sharded along an explicit axis need no `mesh`.
         axis: The axes of `mesh` to deal over, if not all. The others are left for `fn` to use.
 
-    >>> map_tasks(lambda task: task["x"].sum(), {"x": jax.numpy.ones((3, 2))}, chunk=2).tolist()
+    >>> import jax.numpy as jnp
+    >>> map_tasks(lambda task: task["x"].sum(), {"x": jnp.ones((3, 2))}, chunk=2).tolist()
     [2.0, 2.0, 2.0]
     """
     require_function(fn, "fn", "map_tasks(fn, tasks)")

@@ -211,12 +211,12 @@ class _Run:
             try:
                 for _ in self._passes.run():
                     show(self._passes, self._rows.steps)
-                    flags = shelf.hosts.gather(interrupted.is_set(), time.monotonic() > due).any(0)
+                    flags = shelf.hosts.gather(interrupted.is_set(), time.monotonic() > due)
                     if flags.any() and not self.is_finished:
                         began = time.monotonic()
                         self._save()
                         due = _next_save(time.monotonic() - began)
-                        if flags[0]:
+                        if flags[:, 0].any():
                             raise KeyboardInterrupt
             except BaseException:
                 if self._rows.has_failed:  # a fault in the user's own code should cost no training

@@ -114,7 +114,7 @@ class Passes:
                 x = self._rows.at(step, shelf)
                 if calls_host or (not group and (last - 1 - step) % _SPOT_CHECK_EVERY == 0):
                     self._compare(step + 1, programs.digest(programs.advance(carry, x)))
-                self._active = *self._active[:2], programs.retreat(carry, x, self._active[2])
+                self._active = group, self._active[1], programs.retreat(carry, x, self._active[2])
             self.remaining[group] = step
             self._hand = None if is_last else self._hand
             del carry
@@ -136,7 +136,8 @@ class Passes:
             types = self._programs.value_type, self._programs.cotangent_types
             leaves, layout = jax.tree.flatten(types)
             arrays = self._shelf.get(self._parked[group], leaves)
-            self._active = group, *jax.tree.unflatten(layout, placed(arrays, leaves, own=True))
+            values, cotangent = jax.tree.unflatten(layout, placed(arrays, leaves, own=True))
+            self._active = group, values, cotangent
 
     def _park(self) -> None:
         if self._active is None:

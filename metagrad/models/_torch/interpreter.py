@@ -108,5 +108,6 @@ def _type_of(types: Any) -> jax.ShapeDtypeStruct:
 
 def _module_of(node: Node) -> tuple[str, str]:
     """The path and the class of the innermost module that made a node."""
-    *_, (path, kind) = [("", "Module"), *node.meta.get("nn_module_stack", {}).values()]
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    path, kind = stack[-1] if stack else ("", "Module")
     return path.partition(".")[2] or "the top module", str(kind).rpartition(".")[2]

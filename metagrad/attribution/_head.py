@@ -1,0 +1,38 @@
+"""Make a classifier's new head learn smoothly.
+
+A pretrained encoder gives all texts nearly the same features. So the loss is far steeper along a
+shift of all logits than along what tells the classes apart, and training swings to and fro. Setting
+the logits' mean in closed form takes that direction away.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_OPEN_BIAS = 3.0  # about ten times the spread of a new layer's outputs
+
+
+def offset(logits: jax.Array, weights: jax.Array, counts: jax.Array) -> jax.Array:
+    """A row that moves the weighted mean logits to the logarithms of the classes' shares."""
+    mean = weights[None] @ logits / (weights.sum() + 1e-6)
+    return jnp.log((counts + 1) / (counts + 1).mean())[None] - mean
+
+
+def last_bias(model: Any) -> Any:
+    """The bias of the logits, or None."""
+    *_, layer = (x for x in model.modules() if hasattr(x, "out_features"))
+    return layer.bias
+
+
+def shift(model: Any, by: jax.Array) -> None:
+    """Add to the model's logits."""
+    bias = last_bias(model)
+    bias.data = bias.data + bias.new_tensor(np.asarray(by)[0])
+
+
+def open_relu(model: Any) -> None:
+    """Start DistilBERT's head away from its ReLU's kink, whose crossings no derivative sees."""
+    model.pre_classifier.bias.data += _OPEN_BIAS
+    model.classifier.bias.data -= _OPEN_BIAS * model.classifier.weight.data.sum(1)

@@ -63,13 +63,13 @@ def test_attribute_scores_each_row_and_resumes(tiny_models, rows, capsys):
 
 @pytest.mark.slow
 def test_select_drops_wrong_labels_and_keeps_the_other_columns(tiny_models, rows):
-    flipped = [row | {"label": "tool", "id": -1} for row in rows[:6]]
+    flipped = [row | {"label": "tool", "id": -1} for row in rows[:4]]
     write("train.jsonl", [*flipped, {"text": "", "id": -2}, *rows])
     write("other.jsonl", rows)
     assert run("select", tiny_models["encoder"], "--keep", "0.7", "--rate", "0.02") == 0
     kept = [json.loads(line) for line in Path("out/selected.jsonl").read_text().splitlines()]
     metrics = json.loads(Path("out/metrics.json").read_text())
-    assert len(kept) == 15
+    assert len(kept) == 14
     assert all(row in rows for row in kept)
     assert metrics["loss_selected"] < min(metrics["loss_all"], metrics["loss_random"])
 

@@ -51,6 +51,20 @@ def facts(args: argparse.Namespace) -> None:
     print(command(args, "attribute", GPT2, *flags, "--check", args.check)["rank_correlations"])
 
 
+def learning(args: argparse.Namespace) -> None:
+    """What the defaults learn, with LoRA and without: the loss on rows that were not trained on."""
+    write_labelled(args, 0)
+    towns = mg.data.texts(EXAMPLES / "towns.txt")
+    labelled = [mg.data.texts(args.out / f"{name}.jsonl") for name in ("train", "target")]
+    for model, (train, held_out) in {GPT2: (towns[:80], towns[80:]), BERT: labelled}.items():
+        for lora in 8, None:
+            options = {"lora": lora, "max_length": TOKENS, "seed": args.seed}
+            job = mg.attribution.Finetuning(model, train, **options)
+            ends, rows = (job.start, job.train(jnp.ones(len(train)))), job.encode(held_out)
+            before, after = (job.losses(params, rows).mean() for params in ends)
+            print(f"{model}, lora={lora}: {before:.3f} before, {after:.3f} after.", flush=True)
+
+
 def docstrings(package: str) -> list[str]:
     kinds, found = (ast.ClassDef, ast.FunctionDef), set()
     for path in Path(sysconfig.get_path("stdlib"), package).glob("*.py"):
@@ -156,7 +170,7 @@ def step_seconds(model: Any, shape: tuple[int, int]) -> tuple[float, ...]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (facts, labels, select, step)}
+    parts = {part.__name__: part for part in (facts, learning, labels, select, step)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=parts)
     parser.add_argument("--seed", type=int, default=0)

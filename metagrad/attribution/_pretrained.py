@@ -176,4 +176,11 @@ def _classes(config: Any, texts: Texts) -> list[str]:
             f"The training rows have {len(labels)} distinct labels, but a classifier takes from 2 "
             f"to {_MOST_CLASSES}. Check the `label` column."
         )
+    spellings: dict[str, str] = {}
+    for label in sorted(labels):
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            raise ValueError(
+                f"The labels {other!r} and {label!r} differ only in letter case. Spell a class "
+                "in one way, or give the two clearer names."
+            )
     return sorted(labels)

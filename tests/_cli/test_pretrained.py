@@ -80,6 +80,7 @@ def test_select_drops_wrong_labels_and_keeps_the_other_columns(tiny_models, rows
         ("no such/folder/here", {}, {}, "Cannot load a model from the name"),
         (".", {}, {}, "Cannot load a model from the folder"),
         ("encoder", {"label": None}, {}, r"train\.jsonl: Row 0, .* has text but no label"),
+        ("encoder", {"label": "Tool"}, {}, r"train\.jsonl: The labels 'Tool' and 'tool' differ"),
         ("encoder", {}, {"label": "Tool"}, r"other\.jsonl: Row 0, .* 'Tool', which is not one of"),
         ("language", {}, {"text": " "}, r"other\.jsonl: No row has any text"),
     ],

@@ -20,13 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = vars(_parser().parse_args(argv))
     command = flags.pop("command")
     out = flags["out"] = (flags["out"] or _default_out(command, flags)).expanduser()
+    unsupported = (TypeError,) if command in _ON_TEXT else ()  # an operation of the user's model
     try:
         if command in _ON_TEXT:
             print(_ON_TEXT[command](**flags))
         else:
             print(_run(command, flags))
             print(f"Wrote metrics.json and {command}.png to {out}")
-    except (ValueError, OSError, FloatingPointError, ImportError) as error:
+    except (ValueError, OSError, FloatingPointError, ImportError, *unsupported) as error:
         print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -31,6 +31,8 @@ def attribute(train: Path, queries: Path, out: Path, check: int | None, **option
             f"{len(asked):,} queries by {job.shape[0]:,} rows by {job.shape[1]} tokens is over the "
             f"limit of {_MOST_SCORES:,} scores. Split the queries, or lower --max-length."
         )
+    if check and len(job.texts) < 2:
+        raise ValueError(f"--check drops rows, and {train} has only one. Leave --check out.")
     _expect(job, 3 + 2 * len(asked) + (check + 1 if check else 0))
     shared: dict[str, Any] = {"queries": rows, "directory": out / "replay", "progress": True}
     by_token = np.asarray(attribution.influence(job.train, job.loss, job.shape, **shared))

@@ -18,6 +18,7 @@ from metagrad._jaxpr.closures import jit_with_closure
 from metagrad.attribution import _head, _pretrained
 from metagrad.attribution._recipe import Recipe
 from metagrad.data import Texts
+from metagrad.models._lora import thawed
 
 # A meta-gradient's bytes per token, for each unit of a layer's width and each word predicted.
 _BYTES_PER_UNIT, _BYTES_PER_WORD = 400, 24
@@ -73,6 +74,8 @@ class Finetuning:
         self.texts, self.classes = texts, self._encoder.classes
         net = models.split(module if lora is None else _pretrained.untied(module))
         self._net = net if lora is None else models.lora(net, jax.random.key(seed), rank=lora)
+        if lora and has_new_head and module.config.num_labels > lora:  # an adapter is too narrow
+            self._net = thawed(self._net, _head.last_layer(module)[0])
         self.start, self._is_lora = self._net.params, lora is not None
         rows = self._encoder(texts)
         self.shape: tuple[int, int] = rows["mask"].shape
@@ -82,7 +85,7 @@ class Finetuning:
         row_bytes = self.shape[1] * (_BYTES_PER_UNIT * units + _BYTES_PER_WORD * words)
         rate = _RATES[self._is_lora, bool(self.classes)] if rate is None else rate
         self._recipe = Recipe.choose(len(used), row_bytes, epochs, batch_size, rate)
-        can_centre = has_new_head and _head.last_bias(module) is not None
+        can_centre = has_new_head and _head.last_layer(module)[1].bias is not None
         self._is_centred = can_centre and self._recipe.batch_size > 1
         self._order = self._recipe.order(used, seed)
         # Each token of a language model counts alike, and each row of a classifier.
@@ -168,7 +171,8 @@ class Finetuning:
             return self._net.apply(params, ctx, rows["ids"][:, :-1])[0].logits
         # A row has one loss, whose weight is its tokens' mean. The rest scales their embeddings.
         gains = 1 + mask * (weights - _row_weights(rows, weights)[:, None])
-        inputs = rows["ids"], mask.astype(jnp.int32), gains.astype(jnp.float32)
+        seen = jnp.asarray(mask, jnp.int32).at[:, 0].set(1)  # or pooling an empty row gives NaN
+        inputs = rows["ids"], seen, gains.astype(jnp.float32)
         return self._net.apply(params, ctx, *inputs, method=_classify)[0]
 
     def _centred_logits(

@@ -20,15 +20,14 @@ def offset(logits: jax.Array, weights: jax.Array, counts: jax.Array) -> jax.Arra
     return jnp.log((counts + 1) / (counts + 1).mean())[None] - mean
 
 
-def last_bias(model: Any) -> Any:
-    """The bias of the logits, or None."""
-    *_, layer = (x for x in model.modules() if hasattr(x, "out_features"))
-    return layer.bias
+def last_layer(model: Any) -> tuple[str, Any]:
+    """The name of the layer that gives the logits, and that layer."""
+    return [pair for pair in model.named_modules() if hasattr(pair[1], "out_features")][-1]
 
 
 def shift(model: Any, by: jax.Array) -> None:
     """Add to the model's logits."""
-    bias = last_bias(model)
+    bias = last_layer(model)[1].bias
     bias.data = bias.data + bias.new_tensor(np.asarray(by)[0])
 
 

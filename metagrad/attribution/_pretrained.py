@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ class Encoder:
     tokenizer: Any
     classes: list[str] | None
     max_length: int
+    has_own_classes: bool  # the model's, which a label may name by number or in any letter case
 
     def __call__(self, texts: Texts) -> dict[str, np.ndarray]:
         """`ids`, the `mask` of those that count, the `label`, and whether each row was `cut`."""
@@ -55,6 +57,8 @@ class Encoder:
 
     def pieces(self, text: str) -> list[str]:
         """`text`, cut where each token ends. What no token covers comes last."""
+        if not self.tokenizer.is_fast:  # it knows no offsets
+            return [*map(self.tokenizer.decode, self._ids([text], self.max_length)[0]), ""]
         spans = self.tokenizer(text, return_offsets_mapping=True, **self._options(self.max_length))
         ends = [0, *np.maximum.accumulate([0, *(end for _, end in spans["offset_mapping"])])[1:]]
         return [text[start:end] for start, end in zip(ends, [*ends[1:], None], strict=True)]
@@ -69,8 +73,9 @@ class Encoder:
         if not self.classes:
             return np.zeros(len(texts), np.int32)
         numbers = {name: number for number, name in enumerate(self.classes)}
-        numbers = {str(number): number for number in numbers.values()} | numbers
         found = _labels_of(texts)
+        if self.has_own_classes:
+            numbers, found = _aliases(self.classes), [label.casefold() for label in found]
         if unknown := [(n, x) for n, x in enumerate(found) if x and x not in numbers]:
             raise ValueError(
                 f"Row {unknown[0][0]}, counting from 0, has the label {unknown[0][1]!r}, which is "
@@ -87,6 +92,7 @@ def _labels_of(texts: Texts) -> list[str]:
             "file needs a `label` column. Add one, or name a model such as GPT-2."
         )
     labels = ["" if label is None else str(label) for label in texts.label]
+    labels = [re.sub(r"^(-?\d+)\.0$", r"\1", label) for label in labels]  # as pandas writes them
     pairs = list(zip(texts.text, labels, strict=True))
     if blank := [number for number, (text, label) in enumerate(pairs) if text and not label]:
         raise ValueError(
@@ -106,19 +112,21 @@ def load(
         raise ImportError(f'{error}. Install metagrad with its extra "[torch]".') from error
 
     name = os.path.expanduser(name)
-    options = {"trust_remote_code": False}
+    options: dict[str, Any] = {"trust_remote_code": False}
     with _loading(name):
         config = hf.AutoConfig.from_pretrained(name, **options)
-    kind, classes = hf.AutoModelForCausalLM, None
+    kind, classes, has_new_head = hf.AutoModelForCausalLM, None, False
     if not _is_causal(config):
-        kind, classes = hf.AutoModelForSequenceClassification, _classes(config, texts)  # type: ignore[assignment]
-    keeps_head = classes == [config.id2label[n] for n in range(config.num_labels)]
-    if classes and not keeps_head:
-        config.id2label = dict(enumerate(classes))
-        config.label2id = {label: number for number, label in enumerate(classes)}
+        kind = hf.AutoModelForSequenceClassification  # type: ignore[assignment]
+        if has_new_head := not _head_fits(config, texts):
+            config.id2label = dict(enumerate(_classes(texts)))
+            config.label2id = {label: number for number, label in config.id2label.items()}
+        classes = [config.id2label[number] for number in range(config.num_labels)]
+    if any("experts" in field for field in config.to_dict()):
+        options["experts_implementation"] = "batched_mm"  # the default has its own backward pass
     with _loading(name), torch.random.fork_rng([]):
         torch.manual_seed(seed)  # for a new head
-        tokenizer = hf.AutoTokenizer.from_pretrained(name, **options)
+        tokenizer = hf.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model, loaded = kind.from_pretrained(
             name,
             config=config,
@@ -127,15 +135,17 @@ def load(
             ignore_mismatched_sizes=bool(classes),
             **options,
         )
+        if has_new_head and not (loaded["missing_keys"] or loaded["mismatched_keys"]):
+            _head.last_layer(model)[1].reset_parameters()  # it was for as many other classes
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"{name} has no tokenizer. Save one there, with `save_pretrained`.")
-    limits = tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)
-    encoder = Encoder(tokenizer, classes, min(max_length, *filter(None, limits)))
+    length = min(max_length, tokenizer.model_max_length, _positions(model) or max_length)
+    encoder = Encoder(tokenizer, classes, length, has_own_classes=not has_new_head)
     if classes and model.config.pad_token_id is None:
         model.config.pad_token_id = encoder.padding
     if "pre_classifier.bias" in loaded["missing_keys"]:
         _head.open_relu(model)
-    return model, encoder, bool(classes) and not keeps_head
+    return model, encoder, has_new_head
 
 
 def untied(model: Any) -> Any:
@@ -164,13 +174,29 @@ def _is_causal(config: Any) -> bool:
     return any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in names)
 
 
-def _classes(config: Any, texts: Texts) -> list[str]:
-    """The model's own classes if the labels are their names or numbers, or else the labels."""
-    labels = set(_labels_of(texts)) - {""}
-    own = [config.id2label[number] for number in range(config.num_labels)]
+def _positions(model: Any) -> int | None:
+    """How many tokens the model can number. RoBERTa counts from after its padding."""
+    for name, layer in model.named_modules():
+        if name.endswith("position_embeddings") and getattr(layer, "padding_idx", None) is not None:
+            return len(layer.weight) - layer.padding_idx - 1
+    return getattr(model.config, "max_position_embeddings", None)
+
+
+def _aliases(classes: list[str]) -> dict[str, int]:
+    by_name = {name.casefold(): number for number, name in enumerate(classes)}
+    return {str(number): number for number in range(len(classes))} | by_name
+
+
+def _head_fits(config: Any, texts: Texts) -> bool:
+    """Whether the model is a classifier whose classes the labels name or number."""
+    known = _aliases([config.id2label[number] for number in range(config.num_labels)])
     has_head = any(name.endswith("SequenceClassification") for name in config.architectures or ())
-    if has_head and len(own) > 1 and (labels <= {*own} or labels <= {*map(str, range(len(own)))}):
-        return own
+    labels = {label.casefold() for label in _labels_of(texts)} - {""}
+    return has_head and config.num_labels > 1 and labels <= known.keys()
+
+
+def _classes(texts: Texts) -> list[str]:
+    labels = set(_labels_of(texts)) - {""}
     if not 2 <= len(labels) <= _MOST_CLASSES:
         raise ValueError(
             f"The training rows have {len(labels)} distinct labels, but a classifier takes from 2 "

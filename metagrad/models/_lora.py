@@ -74,6 +74,14 @@ def lora(
     return SplitModel(nested(params), net.model_state, adapter, nested(weights))
 
 
+def thawed(net: SplitModel, layer: str) -> SplitModel:
+    """`net` from `lora`, in which the layer with this dotted name trains in full."""
+    prefix, frozen = tuple(layer.split(".")), flattened(net._frozen)
+    own = {path: frozen.pop(path) for path in list(frozen) if path[: len(prefix)] == prefix}
+    params = nested(flattened(net.params) | own)
+    return SplitModel(params, net.model_state, net._adapter, nested(frozen))
+
+
 def _sides(shape: tuple[int, ...], role: Role) -> tuple[tuple[int, ...], ...]:
     """The axes of a weight's inputs and of its outputs, cut where the factors are smallest."""
     cut = min(range(1, len(shape)), key=lambda n: math.prod(shape[:n]) + math.prod(shape[n:]))

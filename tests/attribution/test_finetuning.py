@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from metagrad import attribution, data
+from metagrad.attribution._pretrained import Encoder
 from metagrad.attribution._recipe import Recipe
 from tests.support import assert_close
 
@@ -66,3 +67,56 @@ def test_a_new_heads_logits_are_centred_across_microbatches(tiny_models, monkeyp
     assert_close(in_parts, whole, 1e-3)
     margins = -np.log(np.expm1(whole)) * [1, 1, -1, 1, 1]
     assert_close(margins.mean(), np.log((4 + 1) / (1 + 1)), 1e-3)
+
+
+def saved(folder, name, head, tokenizer_from, **options):
+    import transformers as hf
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 14}
+    config = getattr(hf, f"{name}Config")(**sizes | {"num_hidden_layers": 1} | options)
+    model = getattr(hf, name + head)(config)
+    model.save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(tokenizer_from).save_pretrained(folder)
+    return model
+
+
+SPECIAL = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "head", "options"),
+    [
+        ("ModernBert", "ForMaskedLM", {"classifier_pooling": "mean", **SPECIAL}),
+        ("Roberta", "ForMaskedLM", {"max_position_embeddings": 6}),
+        ("Mixtral", "ForCausalLM", {"num_local_experts": 2, "num_key_value_heads": 1}),
+    ],
+)
+def test_other_models_learn_from_empty_and_long_rows(name, head, options, tiny_models, tmp_path):
+    saved(tmp_path, name, head, tiny_models["language"], **options)
+    job = attribution.Finetuning(tmp_path, TEXTS, lora=1, rate=0.01)  # below the classes' count
+    ends, rows = (job.start, job.train(jnp.ones(4))), job.encode(TEXTS)
+    before, after = (np.asarray(job.losses(params, rows)) for params in ends)
+    assert after[[0, 2, 3]].sum() < before[[0, 2, 3]].sum()
+    assert np.isfinite(after).all()
+
+
+def test_a_head_is_kept_only_for_its_own_classes(tiny_models, tmp_path):
+    names = {"id2label": {0: "NO", 1: "YES"}}
+    model = saved(tmp_path, "Bert", "ForSequenceClassification", tiny_models["language"], **names)
+    for labels, numbers, is_kept in [
+        (["yes", "No"], [1, 0], True),
+        (["1.0", "0"], [1, 0], True),
+        (["1", "2.0"], [0, 1], False),
+    ]:
+        texts = data.Texts(["a cat", "a saw"], labels)
+        job = attribution.Finetuning(tmp_path, texts)
+        assert job.encode(texts)["label"].tolist() == numbers
+        assert job.merge(job.start).classifier.weight.equal(model.classifier.weight) == is_kept
+    with pytest.raises(ValueError, match="'0', which is not one of"):
+        job.encode(data.Texts(["a cat"], ["0"]))
+
+
+def test_a_tokenizer_without_offsets_still_gives_pieces():
+    hf = pytest.importorskip("transformers", reason="needs the `torch` extra")
+    assert Encoder(hf.ByT5Tokenizer(), None, 8, False).pieces("a cat") == [*"a cat", ""]

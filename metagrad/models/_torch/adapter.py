@@ -82,7 +82,11 @@ class TorchAdapter:
         dtype_of = dict(zip(self._names, dtypes, strict=True))
         module = tensors.copy_with(
             self._skeleton, lambda name, x: torch.empty(x.shape, dtype=_dtype(x, dtype_of[name]))
-        ).train(training)
+        )
+        held = [layer for layer in module.modules() if module.training and not layer.training]
+        module.train(training)
+        for layer in held:  # such as a frozen batch norm
+            layer.eval()
         for layer in module.modules():
             if self._transductive and isinstance(layer, _BATCH_NORMS):
                 layer.train()

@@ -23,7 +23,11 @@ def _variance(x: jax.Array, correction: float | None = None, **options: Any) -> 
 
 
 def _norm(x: jax.Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> jax.Array:
-    return _reducing(jnp.linalg.vector_norm)(x, dim and tuple(dim), keepdim, ord=order)
+    """As in PyTorch, its slope at a vector of zeros is zero."""
+    axes = dim and tuple(dim)
+    filled = jnp.where(_reducing(jnp.any)(x, axes, True), x, 1)
+    norm = _reducing(jnp.linalg.vector_norm)(filled, axes, keepdim, ord=order)
+    return jnp.where(_reducing(jnp.any)(x, axes, keepdim), norm, 0)
 
 
 def _extreme(of_all: Callable[..., Any], find: Callable[..., Any]) -> Callable[..., Any]:

@@ -197,3 +197,20 @@ class Rounding(torch.autograd.Function):
 def test_what_cannot_be_followed_is_named(fn, message):
     with pytest.raises(TypeError, match=message):
         applied(Through(each_layer, Through(fn)))
+
+
+def test_a_norms_slope_at_zero_is_pytorchs():
+    module = Through(lambda x: [x.norm(dim=-1), functional.normalize(x + 0 * x.norm()) * x])
+    x = np.array([[0.0] * 6, [*range(6)]])
+    module.double()(torch.tensor(x)).sum().backward()
+    net = mg.models.split(module)
+    ctx = mg.Context(0, None, net.model_state, False)
+    slope = jax.grad(lambda params: net.apply(params, ctx, x)[0].sum())(net.params)
+    assert_close(slope["scale"], module.scale.grad.numpy())
+
+
+def test_a_layer_held_in_eval_stays_so():
+    module = nn.Sequential(nn.BatchNorm2d(4).eval(), nn.BatchNorm2d(4)).double()
+    net = mg.models.split(module)
+    _, state = net.apply(net.params, mg.Context(0, None, net.model_state, True), X)
+    assert [int(state[layer]["num_batches_tracked"]) for layer in "01"] == [0, 1]

@@ -27,8 +27,7 @@ from benchmarks.timing import interleaved, peak_bytes, seconds
 GPT2, BERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 PLANTED = ["comet", "ferry", "dentist", "telescope"]  # a word of each question's one row
-PACKAGES = ["email", "tkinter"]
-TRAIN_ROWS, TARGET_ROWS, TOKENS = 200, 64, 16
+TRAIN_ROWS, TOKENS = 200, 16
 
 
 def command(args: argparse.Namespace, name: str, model: str, *flags: Any) -> dict[str, Any]:
@@ -75,13 +74,13 @@ def docstrings(package: str) -> list[str]:
 
 def write_labelled(args: argparse.Namespace, flipped_share: float) -> np.ndarray:
     """Write train.jsonl and target.jsonl, and return which training labels are wrong."""
-    rng, each = np.random.default_rng(args.seed), (TRAIN_ROWS + TARGET_ROWS) // 2
-    chosen = [rng.choice(docstrings(package), each, replace=False) for package in PACKAGES]
+    rng, each = np.random.default_rng(args.seed), (TRAIN_ROWS + args.targets) // 2
+    chosen = [rng.choice(docstrings(package), each, replace=False) for package in args.packages]
     text, label = np.stack(chosen, 1).ravel(), np.tile([0, 1], each)
     is_flipped = rng.permutation(TRAIN_ROWS) < flipped_share * TRAIN_ROWS
     label[:TRAIN_ROWS] ^= is_flipped
     lines = [
-        json.dumps({"text": t, "label": PACKAGES[n]}) + "\n"
+        json.dumps({"text": t, "label": args.packages[n]}) + "\n"
         for t, n in zip(text, label, strict=True)
     ]
     (args.out / "train.jsonl").write_text("".join(lines[:TRAIN_ROWS]))
@@ -106,7 +105,8 @@ def labels(args: argparse.Namespace) -> None:
     task = Classifier(args, 0.1)
     job, is_flipped = task.job, task.is_flipped
     # The mean loss on all target rows, and then three of them alone.
-    shares = np.vstack([np.full(TARGET_ROWS, 1 / TARGET_ROWS), np.eye(TARGET_ROWS)[:3]])
+    shares = np.vstack([np.full(args.targets, 1 / args.targets), np.eye(args.targets)[:3]])
+    shares = shares if args.check else shares[:1]
 
     def measure(params: Any) -> jax.Array:
         return shares @ job.losses(params, task.target)
@@ -175,6 +175,8 @@ def main() -> None:
     parser.add_argument("what", choices=parts)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--check", type=int, default=20, help="retrainings")
+    parser.add_argument("--packages", nargs=2, default=["email", "tkinter"])
+    parser.add_argument("--targets", type=int, default=64, help="rows with the right label")
     parser.add_argument("--out", type=Path, help="by default, a temporary folder")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -61,12 +61,15 @@ class Run:
 
 
 def load(args: argparse.Namespace) -> Any:
-    if args.quick:
-        config = transformers.GPT2Config(vocab_size=256, n_embd=16, n_layer=1, n_head=2)
-        torch.manual_seed(0)
-        return transformers.GPT2LMHeadModel(config).eval()
     options = {"attn_implementation": "eager"}  # PyTorch's own kernel has no second derivative
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **options)
+    if args.quick:
+        config = transformers.GPT2Config(vocab_size=256, n_embd=16, n_layer=1, n_head=2, **options)
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(config).eval()
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            "distilbert/distilgpt2", **options
+        )
     if args.what == "bergson":  # whose answer is wrong for tied weights
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
     return model

@@ -30,7 +30,7 @@ class Run:
         self.args, self.net = args, mg.models.split(load(args))
         rng, self.count = np.random.default_rng(0), args.steps * args.batch
         self.rows = rng.integers(0, 256, (self.count, args.tokens + 1))
-        self.queries = rng.integers(0, 256, (16, 1, args.tokens + 1))
+        self.queries = rng.integers(0, 256, (args.queries, 1, args.tokens + 1))
         self.feed = mg.each(np.arange(self.count).reshape(args.steps, args.batch))
 
     def losses(self, params: Any, tokens: jax.Array) -> jax.Array:
@@ -117,9 +117,9 @@ def bergson(args: argparse.Namespace) -> None:
     from benchmarks.peers import bergson_scores
 
     run = Run(args)
-    ours = {count: warm(run, count) for count in (1, 16)}
+    ours = {count: warm(run, count) for count in (1, args.queries)}
     theirs, times = bergson_scores.scores(load(args), run.rows, run.queries, args.batch, RATE, ADAM)
-    gap = np.abs(ours[16][2] - theirs).max(1) / np.abs(theirs).max(1)
+    gap = np.abs(ours[args.queries][2] - theirs).max(1) / np.abs(theirs).max(1)
     print(f"The scores differ by at most {gap.max():.1e} of a query's largest.")
     for count, (taken, compiling, _) in ours.items():
         print(

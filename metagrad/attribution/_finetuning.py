@@ -70,7 +70,8 @@ class Finetuning:
     ) -> None:
         _require_texts(texts)
         max_length = whole_number(max_length, "max_length", least=3)
-        module, self._encoder, has_new_head = _pretrained.load(model, texts, max_length, seed)
+        module, self._encoder = _pretrained.load(model, texts, max_length, seed)
+        has_new_head = not self._encoder.has_own_classes
         self.texts, self.classes = texts, self._encoder.classes
         net = models.split(module if lora is None else _pretrained.untied(module))
         self._net = net if lora is None else models.lora(net, jax.random.key(seed), rank=lora)
@@ -105,6 +106,7 @@ class Finetuning:
 
     def train(self, weights: jax.Array) -> PyTree:
         """The parameters after training with a weight for each row, or for each token."""
+        counts = self._class_counts(weights) if self._is_centred else None
 
         def loss(params: PyTree, numbers: jax.Array, ctx: Context) -> jax.Array:
             if self._is_lora:
@@ -112,7 +114,7 @@ class Finetuning:
             rows, own = self._batch(numbers, weights)
             if not self._is_centred:
                 return self._scale * self._losses(params, rows, own).mean()
-            logits, offset = self._centred_logits(params, numbers, weights)
+            logits, offset = self._centred_logits(params, numbers, weights, counts)
             losses = _cross_entropy(logits + offset, rows["label"])
             return self._scale * (_row_weights(rows, own) * losses).mean()
 
@@ -122,7 +124,7 @@ class Finetuning:
         if not self._is_centred:
             return params
         last = self._order[-_OFFSET_BATCHES:].ravel()
-        return params | {_OFFSET: self._centred_logits(params, last, weights)[1]}
+        return params | {_OFFSET: self._centred_logits(params, last, weights, counts)[1]}
 
     def encode(self, texts: Texts) -> dict[str, np.ndarray]:
         """The `queries` for these texts. Its entry `"cut"` tells which rows were too long."""
@@ -175,8 +177,12 @@ class Finetuning:
         inputs = rows["ids"], seen, gains.astype(jnp.float32)
         return self._net.apply(params, ctx, *inputs, method=_classify)[0]
 
+    def _class_counts(self, weights: jax.Array) -> jax.Array:
+        every = _row_weights(self._rows, weights.reshape(self.shape[0], -1))
+        return jnp.bincount(self._rows["label"], every, length=len(self.classes or ()))
+
     def _centred_logits(
-        self, params: PyTree, numbers: Any, weights: jax.Array
+        self, params: PyTree, numbers: Any, weights: jax.Array, counts: Any
     ) -> tuple[jax.Array, jax.Array]:
         """Some rows' logits and their offset, which spans the micro-batches."""
 
@@ -186,8 +192,6 @@ class Finetuning:
         parts = numbers.reshape(-1, self._order.shape[1] // self._recipe.microbatches)
         found = jax.lax.map(jax.checkpoint(of_part), parts) if len(parts) > 1 else of_part(numbers)
         logits = found.reshape(len(numbers), -1)
-        every = _row_weights(self._rows, weights.reshape(self.shape[0], -1))
-        counts = jnp.bincount(self._rows["label"], every, length=logits.shape[1])
         return logits, _head.offset(logits, _row_weights(*self._batch(numbers, weights)), counts)
 
 

@@ -103,8 +103,8 @@ def _labels_of(texts: Texts) -> list[str]:
 
 def load(
     name: str | os.PathLike[str], texts: Texts, max_length: int, seed: int
-) -> tuple[Any, Encoder, bool]:
-    """The model in float32, its encoder, and whether it got a new head for `texts.label`."""
+) -> tuple[Any, Encoder]:
+    """The model in float32, with a head for the labels of `texts` if it is a classifier."""
     try:
         import torch
         import transformers as hf
@@ -145,7 +145,7 @@ def load(
         model.config.pad_token_id = encoder.padding
     if "pre_classifier.bias" in loaded["missing_keys"]:
         _head.open_relu(model)
-    return model, encoder, has_new_head
+    return model, encoder
 
 
 def untied(model: Any) -> Any:

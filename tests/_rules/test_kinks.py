@@ -31,7 +31,6 @@ OTHERS = {
     "i0": jnp.i0,
     "scipy's i1": lambda w: jax.scipy.special.i1(w) ** 2,
 }
-CURVATURES_AT_ZERO = {"magnitude": -5, "hypot": 10, "i0": 0.5, "scipy's i1": 0.5}
 
 
 @pytest.mark.parametrize("mixed_mode", [False, True])
@@ -46,6 +45,8 @@ def test_any_other_is_nan_or_right_at_zero_and_right_elsewhere(name, mixed_mode)
         return w
 
     slope = jax.jit(jax.grad(run))
-    if not jnp.isnan(slope(0.0)):  # newer JAX has a smooth rule for some
-        assert_close(slope(0.0), (1 - 0.3 * CURVATURES_AT_ZERO[name] / 9) ** 3)
+    if name == "scipy's i1" and not jnp.isnan(slope(0.0)):  # newer JAX has a smooth rule for it
+        assert_close(slope(0.0), (1 - 0.3 * 0.5 / 9) ** 3)
+    else:
+        assert jnp.isnan(slope(0.0))
     assert_close(slope(0.4), jax.jit(jax.grad(plain))(0.4))

@@ -8,6 +8,7 @@ import jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
 if not importlib.util.find_spec("transformers"):  # the `torch` extra is optional
     collect_ignore = ["metagrad/models/_torch", "tests/models/torch", "tests/attribution/tiny.py"]
 

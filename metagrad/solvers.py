@@ -225,9 +225,10 @@ def _checked(
             if rtol is not None:
                 # The same product, rounded differently, shows what cannot be measured.
                 again = tree.scale(1 / 0.7, damped(tree.scale(0.7, x)))
-                rounding = jnp.minimum(10 * norm(tree.sub(product, again)) / length, 30 * rtol)
-                missed = (length > 0) & ~(residual <= rtol + rounding)
-                call_host_if_any(functools.partial(_warn, name, rtol, remedy))(missed, residual)
+                rounding = 10 * norm(tree.sub(product, again)) / length
+                missed = (length > 0) & ~(residual <= rtol + jnp.minimum(rounding, 30 * rtol))
+                warn = call_host_if_any(functools.partial(_warn, name, rtol, remedy))
+                warn(missed, residual, rounding)
             # An iteration that meets a NaN stops, and would pass off its start as the answer.
             return jax.tree.map(lambda leaf: jnp.where(jnp.isnan(residual), jnp.nan, leaf), x)
 
@@ -237,16 +238,22 @@ def _checked(
     return solver
 
 
-def _warn(name: str, rtol: float, remedy: str, missed: np.ndarray, residuals: np.ndarray) -> None:
+def _warn(name: str, rtol: float, remedy: str, *found: np.ndarray) -> None:
+    missed, residuals, rounding = found
     where = ""
     if missed.size > 1:
         where = f" This is the worst case; {missed.sum()} of {missed.size} batched solves missed."
-    precision = " Rounding may be the limit: loosen `rtol`, or use float64."
     worst = residuals[missed].max()
     if not np.isfinite(worst):
         remedy = f"Check that the objective's second derivative is finite. {remedy}"
+    elif worst < 1 and (residuals <= rounding)[missed].all():
+        remedy = (
+            "Rounding is the limit, since the products have too little precision. On a GPU or TPU, "
+            'use `jax.default_matmul_precision("highest")`. Otherwise use a wider dtype, add '
+            "`damping`, or loosen `rtol`."
+        )
     elif worst < np.sqrt(np.finfo(residuals.dtype).eps):
-        remedy += precision
+        remedy += " Rounding may be the limit: loosen `rtol`, or use float64."
     warnings.warn(
         f"solvers.{name} stopped at a relative residual of {worst:.1e}, above rtol={rtol:g}, so "
         f"the implicit derivative is inexact.{where} {remedy}",

@@ -45,6 +45,8 @@ def _serve(side: str, workload: Workload, pipe: Connection) -> None:
             from benchmarks.peers.torch_programs import build
         else:
             from benchmarks.peers.jax_programs import build
+        pipe.send(None)
+        pipe.recv()
         compiled = build(side, workload)
         pipe.send(compiled.facts)
         while True:
@@ -76,11 +78,15 @@ def run(workload: Workload, sides: Sequence[str], rounds: int, quick: bool) -> l
     facts: dict[str, Facts] = {}
     errors: dict[str, float] = {}
     try:
-        for side in sides:  # one after another, so that compile times are undisturbed
+        for side in sides:
             pipes[side], theirs = context.Pipe()
             processes.append(context.Process(target=_serve, args=(side, workload, theirs)))
             processes[-1].start()
             theirs.close()
+        for pipe in pipes.values():  # until all have imported their library
+            _receive(pipe)
+        for side in sides:  # one after another, so that compile times are undisturbed
+            pipes[side].send(None)
             facts[side] = _receive(pipes[side])
             gradient, reference = facts[side].gradient, facts[sides[0]].gradient
             if gradient is not None and reference is not None:
@@ -112,10 +118,12 @@ def run(workload: Workload, sides: Sequence[str], rounds: int, quick: bool) -> l
     ]
 
 
-def matmul_rate() -> float:
-    """Floating-point operations a second in a large float32 product, at best."""
+def device_and_rate() -> tuple[str, float]:
+    """JAX's device, and its floating-point operations a second in a large float32 product."""
     import jax
 
     size = 2048 if jax.default_backend() == "cpu" else 8192
-    x, multiply = jax.numpy.ones((size, size)), jax.jit(jax.numpy.matmul)
-    return 2 * size**3 / min(seconds(lambda: multiply(x, x).block_until_ready()) for _ in range(20))
+    x = jax.random.normal(jax.random.key(0), (size, size))
+    multiply = jax.jit(lambda x: jax.numpy.matmul(x, x, precision="highest"))
+    least = min(seconds(lambda: multiply(x).block_until_ready()) for _ in range(20))
+    return jax.devices()[0].device_kind, 2 * size**3 / least

@@ -57,15 +57,43 @@ def _lstm(params: dict[str, Tensor], x: Tensor) -> Tensor:
     return torch.addmm(params["b0"], hidden, params["w0"])
 
 
-_NETWORKS: dict[str, Callable[..., Tensor]] = {"mlp": _mlp, "convnet": _convnet, "lstm": _lstm}
+def _normalize(x: Tensor) -> Tensor:
+    return functional.rms_norm(x, x.shape[-1:], eps=1e-5)
+
+
+def _transformer(params: dict[str, Tensor], tokens: Tensor) -> Tensor:
+    x = functional.embedding(tokens, params["embedding"]) + params["position"]
+    future = ~torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
+    layers = (params[name].unbind() for name in ("qkv", "mix", "up", "down"))
+    for qkv, mix, up, down in zip(*layers, strict=True):
+        query, key, value = (_normalize(x) @ qkv).unflatten(2, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        # PyTorch's fused attention has no second derivative.
+        scores = (query / query.shape[-1] ** 0.5) @ key.mT
+        attended = scores.masked_fill(future, -1e9).softmax(-1) @ value
+        x = x + attended.transpose(1, 2).flatten(2) @ mix
+        x = x + functional.gelu(_normalize(x) @ up, approximate="tanh") @ down
+    return _normalize(x) @ params["w0"] + params["b0"]
+
+
+def _residual(params: dict[str, Tensor], x: Tensor) -> Tensor:
+    for up, down in zip(params["up"].unbind(), params["down"].unbind(), strict=True):
+        x = torch.addmm(x, (x @ up).tanh(), down)
+    return torch.addmm(params["b0"], x, params["w0"])
+
+
+_NETWORKS: dict[str, Callable[..., Tensor]] = {
+    network.__name__[1:]: network for network in (_mlp, _convnet, _lstm, _transformer, _residual)
+}
 
 
 def mean_loss(outputs: Tensor, targets: Tensor, weights: Any = None) -> Tensor:
     if targets.is_floating_point():
         return functional.mse_loss(outputs, targets)
+    logits, labels = outputs.flatten(0, -2), targets.flatten()
     if weights is None:
-        return functional.cross_entropy(outputs, targets)
-    return (weights * functional.cross_entropy(outputs, targets, reduction="none")).mean()
+        return functional.cross_entropy(logits, labels)
+    losses = functional.cross_entropy(logits, labels, reduction="none")
+    return (weights[:, None] * losses.view(len(weights), -1)).mean()
 
 
 def channels_first_axes(workload: Workload, name: str) -> tuple[int, ...] | None:

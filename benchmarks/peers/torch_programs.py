@@ -82,6 +82,8 @@ PROGRAMS = {"higher": with_higher, "TorchOpt": with_torchopt, "torch.func": with
 def build(side: str, workload: Workload) -> Compiled:
     """One meta-gradient by the peer named `side`, on a GPU if PyTorch has one."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    # Every side multiplies in float32, and may search for its fastest kernels.
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = False, True
     network = Network(workload).to(device)
     data = {
         name: torch.tensor(value, dtype=torch.long if value.dtype.kind == "i" else None).to(device)
@@ -98,6 +100,10 @@ def build(side: str, workload: Workload) -> Compiled:
         if device == "cuda":
             torch.cuda.synchronize()
 
+    if device == "cuda":
+        run()  # that search takes memory of its own
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     before = _peak_bytes(device)
     run()
     memory = _peak_bytes(device) - before

@@ -3,11 +3,12 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
+Size = Literal["quick", "usual", "large"]  # the last fills an accelerator
 
 # Adam's slope at a zero gradient is rate / eps. At the usual 1e-8, float32 rounding swamps the
 # meta-gradient, and the sides could not be checked against each other. The time is the same.
@@ -43,6 +44,10 @@ class Workload:
             support, query = self.data["order"].shape[1], len(self.data["query_x"])
         passes = 3 * self.steps * support + query
         return float(self.forward_flops * passes * (3 if differentiated else 1))
+
+
+def _by(size: Size, quick: Any, usual: Any, large: Any) -> Any:
+    return {"quick": quick, "usual": usual, "large": large}[size]
 
 
 class _Random:
@@ -81,9 +86,9 @@ class _Random:
         }
 
 
-def sinusoid(quick: bool) -> Workload:
+def sinusoid(size: Size) -> Workload:
     """MLP 1-40-40-1; 25 tasks of 10 shots; 5 SGD steps."""
-    random, tasks = _Random(), 2 if quick else 25
+    random, tasks = _Random(), _by(size, 2, 25, 1024)
     x, phase = 2 * random.normal(2, tasks, 10, 1), random.normal(tasks, 1, 1)
     y = np.sin(x + phase)
     data = {"x": x[0], "y": y[0], "query_x": x[1], "query_y": y[1]}
@@ -91,11 +96,13 @@ def sinusoid(quick: bool) -> Workload:
 
 
 def _convolutional(
-    quick: bool, *, side: int, depth: int, width: int, kernel: int, stride: int, first: bool
+    size: Size, *, side: int, depth: int, width: int, kernel: int, stride: int, first: bool
 ) -> Workload:
-    random, blocks = _Random(), 2 if quick else 4
-    width, tasks = (4, 2) if quick else (width, 8)
-    data = random.episodes(tasks, 5, 25, *((depth, side, side) if first else (side, side, depth)))
+    random = _Random()
+    blocks, width, *episodes = _by(
+        size, (2, 4, 2, 5, 25), (4, width, 8, 5, 25), (4, width, 32, 25, 75)
+    )
+    data = random.episodes(*episodes, *((depth, side, side) if first else (side, side, depth)))
     params, flops = {}, 0
     for block in range(blocks):
         shape = (width, depth, kernel, kernel) if first else (kernel, kernel, depth, width)
@@ -110,46 +117,49 @@ def _convolutional(
     return Workload("tasks", "convnet", params, data, 5, 0.01, flops, options)
 
 
-def conv(quick: bool) -> Workload:
+def conv(size: Size) -> Workload:
     """4 x (3x3 conv 64, batch norm, ReLU, max pool) on 28x28; 8 tasks of 5 and 25; 5 SGD steps."""
-    return _convolutional(quick, side=28, depth=1, width=64, kernel=3, stride=1, first=False)
+    return _convolutional(size, side=28, depth=1, width=64, kernel=3, stride=1, first=False)
 
 
-def conv_strided(quick: bool) -> Workload:
+def conv_strided(size: Size) -> Workload:
     """`conv` with channels first, and stride 2 in place of pooling."""
-    return _convolutional(quick, side=28, depth=1, width=64, kernel=3, stride=2, first=True)
+    return _convolutional(size, side=28, depth=1, width=64, kernel=3, stride=2, first=True)
 
 
-def conv_colour(quick: bool) -> Workload:
+def conv_colour(size: Size) -> Workload:
     """`conv` with channels first, on 3x42x42 images, with 32 filters of 5x5."""
-    return _convolutional(quick, side=42, depth=3, width=32, kernel=5, stride=1, first=True)
+    return _convolutional(size, side=42, depth=3, width=32, kernel=5, stride=1, first=True)
 
 
-def lstm(quick: bool) -> Workload:
+def lstm(size: Size) -> Workload:
     """LSTM from 16 to 64 units over length 32; 8 tasks of 10; 5 SGD steps."""
-    random, (tasks, length) = _Random(), (2, 3) if quick else (8, 32)
+    random = _Random()
+    tasks, shots, length, units = _by(size, (2, 10, 3, 64), (8, 10, 32, 64), (32, 64, 32, 256))
     params = {
-        "input": random.normal(16, 256, fan_in=16),
-        "recurrent": random.normal(64, 256, fan_in=64),
-        "bias": np.zeros(256, np.float32),
-        **random.dense(64, 5),
+        "input": random.normal(16, 4 * units, fan_in=16),
+        "recurrent": random.normal(units, 4 * units, fan_in=units),
+        "bias": np.zeros(4 * units, np.float32),
+        **random.dense(units, 5),
     }
-    data = random.episodes(tasks, 10, 10, length, 16)
-    return Workload("tasks", "lstm", params, data, 5, 0.1, 2 * length * 80 * 256)
+    data = random.episodes(tasks, shots, shots, length, 16)
+    return Workload("tasks", "lstm", params, data, 5, 0.1, 8 * length * (16 + units) * units)
 
 
-def long(quick: bool, steps: int | None = None) -> Workload:
+def long(size: Size, steps: int | None = None) -> Workload:
     """MLP 784-128-10; 400 Adam steps of 64; gradient to the start and 4,096 example weights."""
-    random, examples = _Random(), (64 if quick else 4096) + 256
+    random, examples = _Random(), _by(size, 64, 4096, 16_384) + 256
+    usual_steps, batch, units = _by(size, (20, 64, 128), (400, 64, 128), (400, 1024, 2048))
     x, y = random.normal(examples, 784), random.labels(10, examples)
-    data = random.run(x, y, steps or (20 if quick else 400), 64, 256)
-    params, options = random.dense(784, 128, 10), {"smooth": True}
-    return Workload("run", "mlp", params, data, len(data["order"]), 1e-3, 2 * 101632, options)
+    data = random.run(x, y, steps or usual_steps, batch, 256)
+    params, options = random.dense(784, units, 10), {"smooth": True}
+    return Workload("run", "mlp", params, data, len(data["order"]), 1e-3, 2 * 794 * units, options)
 
 
-def transformer(quick: bool) -> Workload:
+def transformer(size: Size) -> Workload:
     """8 scanned layers of width 128; 8 Adam steps of 4 x 256 tokens."""
-    random, (layers, width, length, steps) = _Random(), (2, 16, 8, 2) if quick else (8, 128, 256, 8)
+    random = _Random()
+    layers, width, length, steps = _by(size, (2, 16, 8, 2), (8, 128, 256, 8), (8, 512, 1024, 8))
     params = {
         "embedding": random.normal(256, width),
         "position": random.normal(length, width),
@@ -165,9 +175,9 @@ def transformer(quick: bool) -> Workload:
     return Workload("run", "transformer", params, data, steps, 1e-3, flops, mixed_mode=True)
 
 
-def residual(quick: bool) -> Workload:
+def residual(size: Size) -> Workload:
     """32 scanned residual blocks 64-256-64, each checkpointed; 4 Adam steps of 2,048."""
-    random, (blocks, batch) = _Random(), (2, 8) if quick else (32, 2048)
+    random, (blocks, batch) = _Random(), _by(size, (2, 8), (32, 2048), (32, 32_768))
     params = {
         "up": random.normal(blocks, 64, 256, fan_in=64),
         "down": random.normal(blocks, 256, 64, fan_in=256 * blocks),

@@ -66,6 +66,8 @@ def load(args: argparse.Namespace) -> Any:
         config = transformers.GPT2Config(vocab_size=256, n_embd=16, n_layer=1, n_head=2, **options)
         torch.manual_seed(0)
         model = transformers.GPT2LMHeadModel(config).eval()
+    elif args.untrained:
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6, **options)).eval()
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(
             "distilbert/distilgpt2", **options
@@ -94,9 +96,10 @@ def warm(run: Run, queries: int) -> tuple[float, float, np.ndarray]:
 def cost(args: argparse.Namespace) -> None:
     run = Run(args)
     training, many = run.training_seconds(), args.queries
-    (one, compiling, _), (several, _, _) = warm(run, 1), warm(run, many)
+    one, compiling, _ = warm(run, 1)
     print(f"Training takes {training:.1f} s, and tracing and compiling a replay {compiling:.0f} s.")
-    print(f"The first query takes {one / training:.2f} trainings.")
+    print(f"The first query takes {one / training:.2f} trainings.", flush=True)
+    several = warm(run, many)[0]
     print(f"Each of {many - 1} more takes {(several - one) / (many - 1) / training:.2f}.")
 
 
@@ -110,7 +113,8 @@ def memory(args: argparse.Namespace) -> None:
     for steps in (args.steps, 10 * args.steps):
         flags = [f"--steps={steps}", f"--batch={args.batch}", f"--tokens={args.tokens}"]
         command = [sys.executable, "-m", "benchmarks.replay", "peak", *flags]
-        subprocess.run(command + ["--quick"] * args.quick, check=True)
+        switches = [f"--{name}" for name in ("quick", "untrained") if getattr(args, name)]
+        subprocess.run(command + switches, check=True)
 
 
 def bergson(args: argparse.Namespace) -> None:
@@ -135,6 +139,7 @@ def main() -> None:
     for name, default in {"steps": 8, "batch": 8, "tokens": 16, "queries": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--quick", action="store_true", help="on a tiny untrained model")
+    parser.add_argument("--untrained", action="store_true", help="distilgpt2's shape; no download")
     args = parser.parse_args()
     parts[args.what](args)
 

@@ -40,7 +40,8 @@ def implicit(
     The derivative is `-H^-1 d(grad objective)`, with respect to whatever `objective` closes over.
     None flows into `params`, so under jit the steps that found them cost no memory. Both modes
     and higher orders work. It is only as good as `params` is a smooth minimum, so taking the
-    derivative anywhere else issues a `solvers.ConvergenceWarning`.
+    derivative anywhere else issues a `solvers.ConvergenceWarning`. The objective's products have
+    full precision, unless `jax.default_matmul_precision` is set or the solver has `rtol=None`.
 
     Args:
         objective: `objective(params)`, the scalar that training minimised.
@@ -74,7 +75,11 @@ def implicit(
     def value(point: PyTree) -> jax.Array:
         return real_scalar(objective(combine(point, frozen)), "objective")
 
-    program, point = gradients.traced_per_device(lambda point: trace_exact(value, point), point)
+    # An accelerator rounds the factors of a product by default, and a residual would stall there.
+    precision = jax.config.values["jax_default_matmul_precision"]
+    is_exact = getattr(solver, "rtol", 0) is not None
+    with jax.default_matmul_precision(precision or ("highest" if is_exact else None)):
+        program, point = gradients.traced_per_device(lambda point: trace_exact(value, point), point)
 
     def differentiate(program: Program) -> PyTree:
         return _as_minimum(program, point, solver, rtol if is_checked else None)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import psutil
 
 from metagrad._checks import require_positive, spell_bytes
 from metagrad._core.savings import Shares
+from metagrad._jaxpr.memory import free_device_bytes
 from metagrad._jaxpr.notes import read_notes
 
 
@@ -90,10 +90,3 @@ def plan(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
         rewrites=tuple(sorted(notes["rewrite"])),
         _shares=Shares.of(memory.temp_size_in_bytes, notes["size"]),
     )
-
-
-def free_device_bytes() -> int:
-    """The memory that is free on the default device. A CPU's is the host's."""
-    if not (stats := jax.local_devices()[0].memory_stats()) or "bytes_limit" not in stats:
-        return psutil.virtual_memory().available
-    return stats["bytes_limit"] - stats["bytes_in_use"]

@@ -16,6 +16,7 @@ from metagrad._cpu import tasks
 from metagrad._cpu.channels_last import with_channels_last
 from metagrad._cpu.convolution import tuned_convolution
 from metagrad._cpu.flat_products import tuned_product
+from metagrad._cpu.loops import ON_CPU, Room
 from metagrad._cpu.pooling import tuned_max_pool
 from metagrad._jaxpr.equations import as_jit, checkpoint_of
 from metagrad._jaxpr.primitives import policies_see_stand_ins
@@ -25,18 +26,31 @@ from metagrad._jaxpr.traits import Trait, is_platform_choice
 from metagrad.config import is_tuning
 
 Result = TypeVar("Result")
+Setting = TypeVar("Setting")
 
 
 def tuned(run: Callable[[Program], Result], program: Program) -> Result:
     """`run(program)`, with `program` in the form that suits the platform."""
+    return tuned_with(lambda program, _: run(program), program, None, None)
+
+
+def tuned_with(
+    run: Callable[[Program, Setting], Result], program: Program, for_cpu: Setting, other: Setting
+) -> Result:
+    """`run(program, setting)`, with the form and the setting that suit the platform."""
     if not is_tuning():
-        return run(program)
+        return run(program, other)
     on_cpu, elsewhere = _forms(program)
-    if on_cpu is elsewhere:
-        return run(_with_stand_ins(program))
+    if on_cpu is elsewhere and for_cpu == other:
+        return run(_with_stand_ins(program), other)
     return lax.platform_dependent(
-        cpu=lambda: run(_with_stand_ins(on_cpu)), default=lambda: run(elsewhere)
+        cpu=lambda: run(_with_stand_ins(on_cpu), for_cpu), default=lambda: run(elsewhere, other)
     )
+
+
+def rooms() -> tuple[Room, Room]:
+    """What a loop may store on a CPU, and on any other platform."""
+    return ON_CPU, Room.anywhere()
 
 
 def tuned_tasks(

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from jax import lax
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, Primitive
 
-from metagrad._jaxpr.equations import inner_jaxprs, walk
+from metagrad._jaxpr.equations import checkpoint_of, inner_jaxprs, scan_operands, walk
 from metagrad._jaxpr.primitives import original_of
 from metagrad._jaxpr.program import Program
 
@@ -50,6 +50,26 @@ def measure(program: Program) -> Cost:
             largest_flops = max(largest_flops, 2 * terms * aval.size)
             costly_bytes += repeats * size * (terms >= _COSTLY_TERMS)
     return Cost(largest_bytes, total_bytes, costly_bytes, largest_flops, operations)
+
+
+def held_bytes(jaxpr: Jaxpr) -> int:
+    """What a backward pass would hold if it kept every result, but those that it recomputes."""
+    total = 0
+    for equation in jaxpr.eqns:
+        inner = inner_jaxprs(equation)
+        within, results = max(map(held_bytes, inner), default=0), equation.outvars
+        if equation.primitive is lax.scan_p and isinstance(equation.params["length"], int):
+            is_recomputed = any(map(checkpoint_of, inner[0].eqns))
+            carry = scan_operands(equation, equation.invars)[1]
+            per_step = sum(map(_bytes, carry)) if is_recomputed else within
+            within += equation.params["length"] * per_step
+        total += within if inner else sum(map(_bytes, results))
+    return total
+
+
+def _bytes(atom: Any) -> int:
+    size = getattr(atom.aval, "size", None)  # a token has none, and a shape may be symbolic
+    return size * atom.aval.dtype.itemsize if isinstance(size, int) else 0
 
 
 def share_of_scores(program: Program) -> tuple[float, int]:

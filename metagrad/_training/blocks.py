@@ -19,12 +19,15 @@ from metagrad._checks import PyTree, named_leaves
 from metagrad._core.loop.feeds import Feed, Stream
 from metagrad._core.loop.loop import Leaves, Loop, Step, prepare
 from metagrad._jaxpr.arrays import is_staging, row_at, zeros_of
+from metagrad._jaxpr.costs import measure
 from metagrad._training.arrays import on_host, plain, spans_hosts, typed
 from metagrad._training.batches import Stored, Streamed
 from metagrad._trees import combine
 
 _OUTPUT_BUFFER_BYTES = 2**18  # cleared once per block, so it must be cheap beside a short block
 _MOST_RESHARDINGS = 3
+# A GPU asks the host whether a loop of unknown length goes on, so short steps go in bursts.
+_BURST, _BURST_FLOPS = 16, 1e9
 _FINITE, _INFINITE, _NAN = 0, 1, 2
 
 
@@ -40,8 +43,10 @@ class Block:
 class Blocks:
     """A step function and its feed, traced and checked as `unroll` does it."""
 
-    def __init__(self, step: Step[Any], state: PyTree, feed: Feed) -> None:
-        self.batches = Streamed(feed) if isinstance(feed, Stream) else Stored(feed)
+    def __init__(self, step: Step[Any], state: PyTree, feed: Feed, *, is_saved: bool) -> None:
+        self.batches = (
+            Streamed(feed, state, is_saved=is_saved) if isinstance(feed, Stream) else Stored(feed)
+        )
         self._loop, self.initial = prepare(step, state, self.batches.template, "off", None, None)
         self.inputs = jax.tree.leaves((self._loop, self.initial, self.batches.template))
         if is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in self.inputs):
@@ -70,13 +75,27 @@ class Blocks:
                 break
         self.spans_hosts = spans_hosts(faults)
 
-    def _call(self, carry: Leaves, start: int, count: int) -> Any:
+    def _call(self, carry: Leaves, start: int, count: int, *, keeps: bool = True) -> Any:
         xs, offset = self.batches.rows(start, count)
+        if keeps or carry is self.initial:
+            carry = jax.device_put(carry, may_alias=False)
         return self._compiled(self._loop, carry, xs, offset, count)
 
-    def run(self, carry: Leaves, start: int, count: int) -> Block:
-        """Take `count` steps, at most `capacity`, of which the first gets batch `start`."""
-        carry, buffers, faults = self._call(carry, start, count)
+    def run(
+        self,
+        carry: Leaves,
+        start: int,
+        count: int,
+        *,
+        keeps: bool = True,
+        meanwhile: Callable[[], None] = lambda: None,
+    ) -> Block:
+        """Take `count` steps, at most `capacity`, of which the first gets batch `start`.
+
+        Unless it `keeps` `carry`, the steps write over that.
+        """
+        carry, buffers, faults = self._call(carry, start, count, keeps=keeps)
+        meanwhile()
         return Block(carry, [on_host(buffer)[:count] for buffer in buffers], on_host(faults))
 
     def carry_of(self, leaves: Leaves) -> Leaves:
@@ -131,7 +150,7 @@ class Blocks:
 @functools.lru_cache(maxsize=8)
 def _compiled_block(structure: Hashable, capacity: int) -> Callable[..., Any]:
     """One jit per distinct loop. What the loop closed over is an argument, not a constant."""
-    return jax.jit(functools.partial(_block, capacity))
+    return jax.jit(functools.partial(_block, capacity), donate_argnums=1)
 
 
 def _block(
@@ -148,9 +167,22 @@ def _block(
 
     rows = jax.tree.leaves(jax.eval_shape(plain, loop.step.outputs[1]))
     buffers = [lax.broadcast(row, (capacity,)) for row in zeros_of(rows)]
-    carry, buffers = loop.tuned(
-        lambda loop: lax.fori_loop(0, count, functools.partial(body, loop), (carry, buffers))
-    )
+
+    def run(loop: Loop, burst: int) -> Any:
+        step, running, done = functools.partial(body, loop), (carry, buffers), 0
+        if burst > 1:
+
+            def in_burst(number: jax.Array, running: Any) -> Any:
+                return lax.fori_loop(0, burst, lambda i, x: step(number * burst + i, x), running)
+
+            running, done = (
+                lax.fori_loop(0, count // burst, in_burst, running),
+                count - count % burst,
+            )
+        return lax.fori_loop(done, count, step, running)
+
+    is_short = capacity >= _BURST and measure(loop.step).largest_flops < _BURST_FLOPS
+    carry, buffers = loop.tuned(run, 1, _BURST if is_short else 1)
     return carry, buffers, jnp.asarray([_worst(leaf) for leaf in jax.tree.leaves(carry)], jnp.int32)
 
 

@@ -17,6 +17,7 @@ from metagrad._core.loop.loop import Carry, Step
 from metagrad._core.state import Info
 from metagrad._training import console
 from metagrad._training.arrays import checksum
+from metagrad._training.batches import Streamed
 from metagrad._training.blocks import Blocks
 from metagrad._training.directory import Directory, opened
 from metagrad._training.hosts import Hosts
@@ -80,7 +81,7 @@ def fit(
         callback_every = whole_number(callback_every, "callback_every", least=1)
     if callback is not None:
         _require_signature(callback)
-    blocks = Blocks(step, state, feed)
+    blocks = Blocks(step, state, feed, is_saved=directory is not None)
     if not len(feed):
         return blocks.state(blocks.initial), blocks.outputs(blocks.empty_rows())
     periods = save_every, callback_every or save_every
@@ -116,9 +117,12 @@ class _Run:
     ) -> None:
         self._blocks, self._hosts, self._store, self._callback = blocks, hosts, store, callback
         self._save_every, self._report_every = save_every, report_every
+        self._periods = [save_every] * bool(store) + [report_every] * bool(store or callback)
         self._check_finite = check_finite
         self._steps = blocks.steps
         self._block_steps = 1
+        self._ahead = 0  # the length of the next block, if its batches were read during the last
+        self._is_shown = False  # whether the callback may still hold the carry
         self._began = time.monotonic()
         self.rows = blocks.empty_rows()
         self.carry, self.done = blocks.initial, 0
@@ -161,17 +165,28 @@ class _Run:
             self._save()
             raise
 
+    def _length_from(self, done: int) -> int:
+        to_next_stop = [period - done % period for period in self._periods]
+        return min([self._block_steps, self._steps - done, *to_next_stop])
+
     def _advance(self) -> list[np.ndarray]:
-        periods = [self._save_every] if self._store else []
-        periods += [self._report_every] if self._store or self._callback else []
-        to_next_stop = [period - self.done % period for period in periods]
-        count = min([self._block_steps, self._steps - self.done, *to_next_stop])
-        began = time.perf_counter()
+        count, batches = self._ahead or self._length_from(self.done), self._blocks.batches
+        end, began = self.done + count, time.perf_counter()
         with self._saving_on_failure():
-            self._blocks.batches.fetch(self.done, count)
+            batches.fetch(self.done, count)
         if self._hosts.are_several:
-            self._hosts.require_same(checksum(self._blocks.batches.fetched()), "batches")
-        block = self._blocks.run(self.carry, self.done, count)
+            self._hosts.require_same(checksum(batches.fetched()), "batches")
+        # Nothing is read past a stop, since a callback may change what the stream gives.
+        is_stop = any(end % period == 0 for period in self._periods)
+        self._ahead = self._length_from(end) if isinstance(batches, Streamed) and not is_stop else 0
+        block = self._blocks.run(
+            self.carry,
+            self.done,
+            count,
+            keeps=self._is_shown or (self._check_finite and count > 1),  # to find the step
+            meanwhile=lambda: batches.read_ahead(end, self._ahead),
+        )
+        self._is_shown = False
         affordable = int(count * _BLOCK_SECONDS / max(time.perf_counter() - began, 1e-9))
         limit = min(self._block_steps * _MOST_GROWTH, self._blocks.capacity)
         self._block_steps = max(1, min(affordable, limit))
@@ -197,6 +212,7 @@ class _Run:
         with self._saving_on_failure():
             returned = None
             if self._callback:
+                self._is_shown = True
                 returned = self._callback(self.done, self._blocks.state(self.carry), outputs)
             if self._store:
                 self._store.report(self.done, time.monotonic() - self._began, outputs, returned)

@@ -11,6 +11,7 @@ import optax
 import psutil
 
 from metagrad._checks import PyTree, require_positive, whole_number
+from metagrad._jaxpr.memory import accelerator_bytes
 
 _LEAST_STEPS, _MOST_EPOCHS = 15, 8
 _BATCHES_PER_EPOCH, _LEAST_BATCH, _MOST_BATCH = 3, 16, 256
@@ -84,7 +85,6 @@ def _scale_per_tensor() -> optax.GradientTransformation:
 
 def _part_bytes() -> int:
     """By the device's whole memory: what is free would differ when the run resumes."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    if "bytes_limit" in stats:
-        return stats["bytes_limit"] // 4
+    if limit := accelerator_bytes():
+        return limit // 4
     return min(_CPU_PART_BYTES, psutil.virtual_memory().total // 8)

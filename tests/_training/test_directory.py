@@ -140,10 +140,10 @@ def test_a_real_kill_while_saving(tmp_path, expected):
 def test_ctrl_c_saves_first(tmp_path, monkeypatch, expected):
     run = Blocks.run
 
-    def interrupted(self, carry, start, count):
+    def interrupted(self, carry, start, count, **options):
         if (start, count) == (0, 1) and signal.getsignal(signal.SIGINT) is not default:
             signal.raise_signal(signal.SIGINT)
-        return run(self, carry, start, count)
+        return run(self, carry, start, count, **options)
 
     default = signal.default_int_handler
     original = signal.signal(signal.SIGINT, default)  # a background job starts with it ignored

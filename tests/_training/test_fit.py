@@ -78,9 +78,9 @@ def test_callback_steps_and_arguments():
 def test_blocks_follow_the_clock(monkeypatch, seconds_per_step, steps, longest):
     counts, run = [], blocks.Blocks.run
 
-    def counted(self, carry, start, count):
+    def counted(self, carry, start, count, **options):
         counts.append(count)
-        return run(self, carry, start, count)
+        return run(self, carry, start, count, **options)
 
     monkeypatch.setattr(blocks.Blocks, "run", counted)
     monkeypatch.setattr(driver.time, "perf_counter", lambda: sum(counts) * seconds_per_step)

@@ -4,6 +4,7 @@ import optax
 import pytest
 
 import metagrad as mg
+from metagrad._training import blocks
 from tests._training.runs import assert_identical, contents
 
 LEARNER = mg.Learner(
@@ -37,7 +38,7 @@ def test_it_equals_the_same_batches_stacked():
 def test_a_failed_stream_loses_no_training_and_resumes_bit_for_bit(tmp_path):
     with pytest.raises(OSError, match="went away"):
         fit(mg.stream(batches(fail_at=3), 23), tmp_path)
-    assert (tmp_path / "state-1").is_dir()
+    assert (tmp_path / "state-2").is_dir()
     fit(mg.stream(batches(), 12), tmp_path)
     expected = fit(mg.stream(batches(), 23))
     assert_identical(fit(mg.stream(batches(), 23), tmp_path), expected)
@@ -92,3 +93,31 @@ def test_the_step_that_is_not_finite_is_named():
 def test_mistakes_are_explained(call, words):
     with pytest.raises((TypeError, ValueError), match=words):
         call()
+
+
+def test_batches_are_read_while_the_last_ones_run_but_not_past_a_callback(monkeypatch):
+    events, run = [], blocks.Blocks._call
+
+    def source():
+        for index in range(99):
+            events.append(f"read {index}")
+            yield float(index)
+
+    def logged(self, carry, start, count, **options):
+        events.append(f"run {start}")
+        return run(self, carry, start, count, **options)
+
+    monkeypatch.setattr(blocks.Blocks, "_call", logged)
+    monkeypatch.setattr(blocks, "on_host", lambda x: events.append("wait") or np.asarray(x))
+    record(mg.stream(source(), 4), callback=lambda *_: events.append("call"), callback_every=2)
+    assert events[events.index("read 1") - 1] == "run 0"
+    assert events[events.index("read 2") - 1] == "call"
+
+
+def test_batches_on_the_device_stay_there(monkeypatch):
+    def refuse(_):
+        raise AssertionError("copied to the host")
+
+    monkeypatch.setattr("metagrad._training.batches.on_host", refuse)
+    monkeypatch.setattr("metagrad._training.batches.canonical", refuse)
+    assert record(mg.stream(map(jax.numpy.asarray, range(40)), 30)) == list(range(30))

@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
@@ -17,6 +18,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from metagrad._checks import PyTree, whole_number
+from metagrad._cpu.tuning import Room, rooms
 from metagrad._jaxpr.arrays import zeros_of
 from metagrad._jaxpr.costs import is_costly, measure
 from metagrad._jaxpr.program import Program
@@ -29,11 +31,6 @@ Checkpoints: TypeAlias = int | Literal["auto", "off"]
 Levels: TypeAlias = tuple[int, ...]
 Body: TypeAlias = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
 
-# What "auto" lets stored states take before it adds a level. The first allowance is small because
-# a second level costs little and saves the most: states that stay in cache repay the recomputation.
-_ONE_LEVEL_BYTES = 16 * 2**20
-_NESTED_BYTES = 2**30
-_PRODUCT_BYTES = 32 * 2**20
 _ALWAYS_AFFORDABLE_STATES = 16
 _LEAST_SLOTS = 2  # with one, the time would grow with the square of the steps
 # A loop's own copies show only beside small operations, and few operations compile quickly.
@@ -49,6 +46,7 @@ class Schedule:
     keeps_products: bool = False  # whether the innermost level also stores its costly results
     inlined: bool = False  # whether the compiler gets a copy of each step, and no loop
     slots: int = 0  # of the binomial schedule, which takes the place of levels
+    rest: int = 0  # the last steps, which do not fill the levels and get a loop of their own
 
     def describe(self, steps: int, states: str) -> str:
         if self.slots:
@@ -58,45 +56,63 @@ class Schedule:
             return "no checkpoints, storing everything"
         nesting = " x ".join(map(str, self.levels))
         form = f"checkpoints nested {nesting}" if len(self.levels) > 1 else "a checkpoint per step"
+        form += f" and {self.rest} more" * bool(self.rest)
         extra = " and the large products" if self.keeps_products else ""
         form = "inlined, " * self.inlined + form
         return f"{form}, storing {sum(self.levels)} {states}{extra}"
 
 
-def choose_schedule(
+def choose_schedules(
     checkpoints: Checkpoints, steps: int, state_bytes: int, step: Program, *, may_stop: bool
-) -> Schedule:
-    """The schedule that recomputes least, for this `step`."""
+) -> tuple[Schedule, ...]:
+    """The schedules that recompute least for this `step`: on a CPU, and on other platforms."""
     if not isinstance(checkpoints, str):
-        return _within(steps, whole_number(checkpoints, "checkpoints", least=None))
+        budget = whole_number(checkpoints, "checkpoints", least=None)
+        return tuple(_within(steps, budget, room) for room in rooms())
     if checkpoints == "off":
-        return Schedule()
+        return Schedule(), Schedule()
     if checkpoints != "auto":
         raise ValueError(
             f'`checkpoints` is {checkpoints!r}. Pass "auto", "off" or a number of states.'
         )
-    levels = levels_within(steps, _automatic_budget(steps, state_bytes))
     cost = measure(step)
     may_inline = is_tuning() and not may_stop and step.allows(Change.INLINE_STEPS)
     is_short = 1 < steps <= _ALWAYS_AFFORDABLE_STATES and may_inline
     is_small = steps * cost.operations <= _INLINED_OPERATIONS
-    return Schedule(
-        levels,
-        keeps_products=bool(levels) and 0 < levels[-1] * cost.costly_bytes <= _PRODUCT_BYTES,
-        inlined=is_short and is_small and 0 < cost.largest_flops <= _INLINED_FLOPS,
-    )
+
+    def automatic(room: Room) -> Schedule:
+        schedule = _within(steps, _automatic_budget(steps, state_bytes, room), room)
+        innermost = schedule.levels[-1] if steps else 0
+        return dataclasses.replace(
+            schedule,
+            keeps_products=0 < innermost * cost.costly_bytes <= room.products,
+            inlined=is_short and is_small and 0 < cost.largest_flops <= _INLINED_FLOPS,
+        )
+
+    return tuple(map(automatic, rooms()))
 
 
-def _within(steps: int, budget: int) -> Schedule:
+def _within(steps: int, budget: int, room: Room) -> Schedule:
     nested = _least_nested(steps)
     if budget >= nested:
-        return Schedule(levels_within(steps, budget))
+        levels = levels_within(steps, budget)
+        is_fit = room.may_skip or not steps or math.prod(levels) == steps
+        return Schedule(levels) if is_fit else _without_skips(steps, levels, budget)
     if budget >= _LEAST_SLOTS:
         return Schedule(slots=budget)
     raise ValueError(
         f"`checkpoints={budget}` is too few stored states for {steps} steps. "
         f'Pass at least {min(nested, _LEAST_SLOTS)}, or "auto".'
     )
+
+
+def _without_skips(steps: int, padded: Levels, budget: int) -> Schedule:
+    """Levels for all but a few steps, whose states take the room of the innermost level's."""
+    for rest in range(1, min(padded) + 1):
+        levels = _exact(steps - rest, len(padded), min(budget, sum(padded) * 5 // 4))
+        if levels and sum(levels[:-1]) + max(levels[-1], rest) <= budget:
+            return Schedule(levels, rest=rest)
+    return Schedule(padded)
 
 
 def levels_within(steps: int, budget: int) -> Levels:
@@ -109,10 +125,10 @@ def levels_within(steps: int, budget: int) -> Levels:
     return _exact(steps, depth, min(budget, sum(padded) * 5 // 4)) or padded
 
 
-def _automatic_budget(steps: int, state_bytes: int) -> int:
-    if steps <= _ALWAYS_AFFORDABLE_STATES or steps * state_bytes <= _ONE_LEVEL_BYTES:
+def _automatic_budget(steps: int, state_bytes: int, room: Room) -> int:
+    if steps <= _ALWAYS_AFFORDABLE_STATES or steps * state_bytes <= room.one_level:
         return steps
-    affordable = max(_NESTED_BYTES // state_bytes, _ALWAYS_AFFORDABLE_STATES, _least_nested(steps))
+    affordable = max(room.nested // state_bytes, _ALWAYS_AFFORDABLE_STATES, _least_nested(steps))
     return min(affordable, steps - 1)
 
 
@@ -173,6 +189,15 @@ def checkpointed_scan(
         return binomial_scan(body, carry, xs, steps, schedule.slots, refusal)
     if not schedule.levels:
         return lax.scan(body, carry, xs, steps)
+    if schedule.rest:
+        first, results = steps - schedule.rest, []
+        for rows, levels in (slice(first), schedule.levels), (slice(first, None), (schedule.rest,)):
+            part = jax.tree.map(operator.itemgetter(rows), xs)
+            carry, outputs = _nested_scan(
+                body, carry, part, dataclasses.replace(schedule, levels=levels)
+            )
+            results.append(outputs)
+        return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
     spare = math.prod(schedule.levels) - steps
     if not spare:
         return _nested_scan(body, carry, xs, schedule)

@@ -15,9 +15,9 @@ from metagrad._checks import (
     same_structure,
     whole_number,
 )
-from metagrad._core.loop.checkpoints import Checkpoints, Schedule, choose_schedule, skip_unless
+from metagrad._core.loop.checkpoints import Checkpoints, Schedule, choose_schedules, skip_unless
 from metagrad._core.loop.feeds import Feed, require_feed
-from metagrad._cpu.tuning import tuned
+from metagrad._cpu.tuning import tuned_with
 from metagrad._jaxpr.arrays import row_shapes, varying_like
 from metagrad._jaxpr.program import Program, trace
 from metagrad._rules.exact import trace_exact
@@ -25,6 +25,7 @@ from metagrad._trees import combine, partition
 
 Carry = TypeVar("Carry")
 Result = TypeVar("Result")
+Setting = TypeVar("Setting")
 Step: TypeAlias = Callable[[Carry, PyTree], tuple[Carry, PyTree]]
 Leaves: TypeAlias = list[Any]  # one entry per leaf of the state: an array, or None
 
@@ -43,11 +44,15 @@ class Loop:
     fixed: Leaves
     skipped: int = dataclasses.field(metadata={"static": True})  # steps before the truncation
     tracked: int = dataclasses.field(metadata={"static": True})
-    schedule: Schedule = dataclasses.field(metadata={"static": True})
+    schedules: tuple[Schedule, ...] = dataclasses.field(metadata={"static": True})  # CPU, others
 
-    def tuned(self, run: Callable[["Loop"], Result]) -> Result:
-        """`run(loop)`, with the step in the form that suits the platform."""
-        return tuned(lambda step: run(dataclasses.replace(self, step=step)), self.step)
+    def tuned(self, run: Callable[["Loop", Setting], Result], *settings: Setting) -> Result:
+        """`run(loop, setting)` for the platform, from a setting for a CPU and one for others."""
+
+        def with_step(step: Program, setting: Setting) -> Result:
+            return run(dataclasses.replace(self, step=step), setting)
+
+        return tuned_with(with_step, self.step, *settings)
 
     def body(self, carry: Leaves, x: PyTree) -> tuple[Leaves, PyTree]:
         """One step, on the batch for the row `x` of the feed."""
@@ -94,7 +99,7 @@ def prepare(
         fixed=fixed,
         skipped=feed.steps - tracked,
         tracked=tracked,
-        schedule=choose_schedule(
+        schedules=choose_schedules(
             checkpoints, tracked, state_bytes, program, may_stop=until is not None
         ),
     )

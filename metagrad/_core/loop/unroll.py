@@ -57,33 +57,37 @@ def unroll(
     if not loop.skipped and (answer := intercepted(step, state, feed, until)):
         return answer
     run = _tuned_run if is_staging() else _compiled_run(jax.tree.structure(loop))
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(carry))
-    chosen = loop.schedule.describe(loop.tracked, f"states of {spell_bytes(size)}")
-    with (
-        noted(f"unroll of {loop.tracked} steps: {chosen}"),
-        savings.noted_loop(loop.schedule.slots or sum(loop.schedule.levels), size),
-    ):
-        carry, outputs = run(loop, carry, feed.xs)
+    carry, outputs = run(loop, carry, feed.xs)
     fixed = lax.stop_gradient(loop.fixed) if loop.skipped else loop.fixed
     return jax.tree.unflatten(jax.tree.structure(state), combine(carry, fixed)), outputs
 
 
 def _tuned_run(loop: Loop, carry: Leaves, xs: PyTree) -> tuple[Leaves, PyTree]:
-    return loop.tuned(lambda loop: _run(loop, carry, xs))
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(carry))
+
+    def run(loop: Loop, schedule: Schedule) -> tuple[Leaves, PyTree]:
+        chosen = schedule.describe(loop.tracked, f"states of {spell_bytes(size)}")
+        with (
+            noted(f"unroll of {loop.tracked} steps: {chosen}"),
+            savings.noted_loop(schedule.slots or sum(schedule.levels), size),
+        ):
+            return _run(loop, schedule, carry, xs)
+
+    return loop.tuned(run, *loop.schedules)
 
 
-def _run(loop: Loop, carry: Leaves, xs: PyTree) -> tuple[Leaves, PyTree]:
+def _run(loop: Loop, schedule: Schedule, carry: Leaves, xs: PyTree) -> tuple[Leaves, PyTree]:
     def scan(loop: Loop, carry: Leaves, xs: PyTree, steps: int, schedule: Schedule) -> Any:
         # JAX hashes the functions that it traces, and a bound method would hash the arrays.
         return checkpointed_scan(lambda *args: loop.body(*args), carry, xs, steps, schedule)
 
     if not loop.skipped:
-        return scan(loop, carry, xs, loop.tracked, loop.schedule)
+        return scan(loop, carry, xs, loop.tracked, schedule)
     early_xs = jax.tree.map(lambda leaf: leaf[: loop.skipped], xs)
     late_xs = jax.tree.map(lambda leaf: leaf[loop.skipped :], xs)
     carry, early = scan(*lax.stop_gradient((loop, carry, early_xs)), loop.skipped, Schedule())
     loop = dataclasses.replace(loop, fixed=lax.stop_gradient(loop.fixed))
-    carry, late = scan(loop, carry, late_xs, loop.tracked, loop.schedule)
+    carry, late = scan(loop, carry, late_xs, loop.tracked, schedule)
     return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)
 
 

@@ -11,13 +11,16 @@ from jax import lax
 from metagrad._checks import PyTree
 from metagrad._cpu.tuning import tuned_tasks
 from metagrad._jaxpr.arrays import row_shapes
-from metagrad._jaxpr.costs import measure
+from metagrad._jaxpr.costs import held_bytes, measure
+from metagrad._jaxpr.memory import allowance
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import Program
 from metagrad._jaxpr.recompute import recomputed
+from metagrad._jaxpr.traits import Change
 from metagrad._rules.exact import trace_exact
 
-_TOGETHER_BYTES = 2**30  # the most that "auto" lets one array of the tasks in hand take
+# The shares of the memory that "auto" gives one array of the tasks in hand, and all of them.
+_LARGEST_SHARE, _HELD_SHARE = 1 / 12, 1
 
 
 def map_in_chunks(fn: Callable[[PyTree], PyTree], chunk: int | None, tasks: PyTree) -> PyTree:
@@ -28,8 +31,7 @@ def map_in_chunks(fn: Callable[[PyTree], PyTree], chunk: int | None, tasks: PyTr
         if form and form.size:
             size, recomputes = form.size, form.recomputes
         else:
-            size = chunk or max(1, _TOGETHER_BYTES // max(1, measure(program).largest_bytes))
-            recomputes = True
+            size, recomputes = chunk or _fitting(program), True
 
         def in_chunks(program: Program, tasks: PyTree) -> PyTree:
             some = functools.partial(_together, form.together if form else _by_vmap, program)
@@ -42,6 +44,14 @@ def map_in_chunks(fn: Callable[[PyTree], PyTree], chunk: int | None, tasks: PyTr
             return form.run(in_chunks, program, tasks) if form else in_chunks(program, tasks)
 
     return tuned_tasks(run, trace_exact(fn, row_shapes(tasks)), None if chunk else count)
+
+
+def _fitting(program: Program) -> int:
+    """How many tasks the memory has room for. XLA fuses about two results of three away."""
+    size = allowance(_LARGEST_SHARE) // max(1, measure(program).largest_bytes)
+    if program.allows(Change.SPLIT_TASKS):
+        size = min(size, allowance(_HELD_SHARE) // max(1, held_bytes(program.code.jaxpr)))
+    return max(1, size)
 
 
 def _by_vmap(program: Program, tasks: PyTree) -> PyTree:

@@ -31,7 +31,7 @@ def map_tasks(
             `(item, mask)`, and a result with one row per row of the item is padded to the longest.
         chunk: How many tasks run at a time. With an integer, the backward pass recomputes each
             chunk, and so holds only one. `"auto"` aims at speed: on a CPU as many as fit in
-            the cache, and on an accelerator all, unless one array would then exceed 1 GiB.
+            the cache, and on an accelerator as many as fit in its memory.
         mesh: Deal the tasks out to its devices, which need not divide them. `chunk` then holds
             for each device. Tasks that are sharded along an explicit axis need no `mesh`.
         axis: The axes of `mesh` to deal over, if not all. The others are left for `fn` to use.

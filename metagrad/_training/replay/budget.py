@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 import psutil
 
 from metagrad._checks import spell_bytes, whole_number
-from metagrad._core.plan import free_device_bytes
+from metagrad._jaxpr.memory import free_device_bytes
 from metagrad._training import records
 from metagrad._training.hosts import Hosts
 from metagrad._training.replay.programs import Programs

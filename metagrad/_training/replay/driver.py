@@ -17,6 +17,7 @@ import numpy as np
 from metagrad._checks import PyTree, require_function, spell_bytes
 from metagrad._core.loop.feeds import Feed
 from metagrad._core.loop.loop import Leaves, Loop, Step, prepare
+from metagrad._jaxpr.memory import return_freed_memory
 from metagrad._training import console, identity, records, storage
 from metagrad._training.arrays import checksum, spans_hosts
 from metagrad._training.hosts import Hosts
@@ -180,6 +181,7 @@ class _Run:
         """Compile the backward pass and check the space, before any training."""
         programs, rows, shelf, passes = self._programs, self._rows, self._shelf, self._passes
         working = budget.compile_groups(programs, rows, shelf.hosts, self._group)
+        return_freed_memory()
         passes.slots, size = budget.choose_slots(
             programs, rows, shelf, self._options.slots, working
         )

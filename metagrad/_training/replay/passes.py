@@ -84,7 +84,7 @@ class Passes:
             stops.append(stop := stop + _first_leg(target + 1 - stop, free + 1))
         if self.latest is not None and step < self.latest <= target:
             step = self.latest
-        self._hand = step, self._load(step)
+        self._hand = step, self._checked(step, self._load(step))
         to_store = set(stops[:-1])
         while step < target:
             self._read_through(step)
@@ -108,6 +108,9 @@ class Passes:
         carry = self._hand[1] if self._hand and is_in_hand else self._load(step)
         calls_host = programs.pieces.step.has(Trait.CALLBACK)
         while True:
+            if not is_in_hand:
+                self._checked(step, carry)
+            is_in_hand = False
             if self._active is None:
                 self._active = group, *programs.seed(carry, group)
             else:
@@ -118,9 +121,11 @@ class Passes:
             self.remaining[group] = step
             self._hand = None if is_last else self._hand
             del carry
-            if step > low:
+            if step > max(low, 1):
                 carry = self._load(step - 1)  # while the device is busy
             jax.block_until_ready(self._active)  # or the host would run ahead, and fill the device
+            if step == 1 > low:
+                carry = self._load(0)  # which is computed, and takes its room at once
             if not step:
                 self._finish()
             yield
@@ -164,15 +169,22 @@ class Passes:
             self._shelf.hosts.require_same(checksum(read), "batches")
 
     def _load(self, step: int) -> Arrays:
+        """A state that may still be on its way to the device, and is not yet checked."""
+        types = self._programs.carry_types
+        if not step:
+            return self._programs.start()
+        return placed(self._shelf.get(self._name_of(step), types), types)
+
+    def _checked(self, step: int, carry: Arrays) -> Arrays:
         programs, shelf = self._programs, self._shelf
         if not step:
-            self._compare(0, programs.digest(carry := programs.start()))
-            return carry
-        name = _latest(step) if step == self.latest else _state(step)
-        carry = placed(shelf.get(name, programs.carry_types), programs.carry_types)
-        if isinstance(shelf, OnDisk) and on_host(programs.digest(carry)) != self._digest_of(step):
-            raise shelf.bad_state(name)
+            self._compare(0, programs.digest(carry))
+        elif isinstance(shelf, OnDisk) and on_host(programs.digest(carry)) != self._digest_of(step):
+            raise shelf.bad_state(self._name_of(step))
         return carry
+
+    def _name_of(self, step: int) -> str:
+        return _latest(step) if step == self.latest else _state(step)
 
     def _digest_of(self, step: int) -> np.ndarray:
         return self._shelf.row(DIGESTS, step, _DIGEST)[0]
@@ -186,9 +198,8 @@ class Passes:
             raise RuntimeError(
                 f"Training does not repeat itself: {where if step else '`make`'} gave another "
                 "state than it did the first time, so the gradient would be wrong. Draw all "
-                "randomness from `ctx.key`, and make callbacks return the same each time. On a "
-                "GPU, set `XLA_FLAGS=--xla_gpu_deterministic_ops=true`. Resume on the hardware "
-                "and the JAX that began the run."
+                "randomness from `ctx.key`, and make callbacks return the same each time. Resume "
+                "on the hardware and the JAX that began the run."
             )
 
 

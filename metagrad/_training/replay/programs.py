@@ -18,11 +18,17 @@ from jax.sharding import NamedSharding, PartitionSpec
 from metagrad._checks import PyTree
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.arrays import Arrays, row_at, zeros_of
+from metagrad._jaxpr.costs import is_costly
 from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.recompute import recomputed
 from metagrad._jaxpr.slopes import Sparse, near, pull
+from metagrad._jaxpr.traits import Trait
 from metagrad._training import records
 from metagrad._training.arrays import digest
 from metagrad._training.replay.pieces import Pieces, live_positions
+
+# A GPU otherwise adds in any order, as in an embedding's gradient, and no state would come twice.
+_REPEATABLE: Any = {"xla_gpu_deterministic_ops": True}
 
 
 class Programs:
@@ -36,7 +42,7 @@ class Programs:
         if queries is not None:
             self.shape = (len(jax.tree.leaves(queries)[0]),)
         self.live = live_positions(pieces, meta)
-        self._digest = jax.jit(digest)
+        self._digest: Any = None
         self.meta_bytes = records.size(list(map(jax.typeof, jax.tree.leaves(meta))))
         self.group = 0
         self._spare: Sparse = {}
@@ -48,16 +54,19 @@ class Programs:
 
     def digest(self, carry: Arrays) -> jax.Array:
         """A number that changes with any bit of `carry`."""
+        self._digest = self._digest or jax.jit(digest).lower(self.carry_types).compile()
         return self._digest(carry)
 
     def compile_advance(self, x: PyTree) -> None:
         """Compile the step for rows like `x`, with the carry placed as the step leaves it."""
         step, first = self.pieces.step, self._begin()
-        self._advance = jax.jit(_advance).lower(step, *first, x).compile()
+        self._advance = jax.jit(_advance).lower(step, *first, x).compile(_REPEATABLE)
         self._place(self._advance.out_info)
         if len(self._everywhere.device_set) > 1:
             settled = jax.jit(_advance, out_shardings=_shardings(self.carry_types))
-            self._advance = settled.lower(step, self.shared, self.carry_types, x).compile()
+            self._advance = settled.lower(step, self.shared, self.carry_types, x).compile(
+                _REPEATABLE
+            )
 
     def advance(self, carry: Arrays, x: PyTree) -> Arrays:
         """The next carry."""
@@ -130,7 +139,8 @@ class Programs:
         return rows if self._queries is None else jax.tree.map(lambda x: x[rows], self._queries)
 
 
-@functools.partial(jax.jit, keep_unused=True)  # an unused input may be what names the mesh
+# An unused input may be what names the mesh.
+@functools.partial(jax.jit, keep_unused=True, compiler_options=_REPEATABLE)
 def _computed_outputs(begin: Program, meta: PyTree) -> Arrays:
     pairs = zip(jax.tree.leaves(begin(meta)), begin.code.sources, strict=True)
     return [leaf for leaf, source in pairs if source is None]
@@ -168,10 +178,23 @@ def _retreat(
             leaves = [*state[: len(shared)], *step(state, x)]
             return {i: leaves[i] for i in cotangent}
 
-        _, pullback = jax.vjp(near(following, state), {i: state[i] for i in cotangent})
+        forward = near(following, state)
+        # A policy would overrule the step's own checkpoints.
+        if any(len(rows) > 1 for rows in cotangent.values()) and not step.has(Trait.CHECKPOINT):
+            sizes = frozenset(leaf.size for leaf in carry)
+            policy = functools.partial(_is_worth_keeping, sizes)
+            forward = recomputed(forward, prevent_cse=False, policy=policy)
+        _, pullback = jax.vjp(forward, {i: state[i] for i in cotangent})
         return _map_into(spare, lambda row: pullback(row)[0], cotangent)
 
     return tuned(run, step) if cotangent else {}
+
+
+def _is_worth_keeping(sizes: frozenset[int], primitive: Any, /, *avals: Any, **params: Any) -> bool:
+    """A group shares all of a step but the optimizer's arithmetic, which would take many states."""
+    found = {aval.size for aval in avals} - {1}
+    is_entry_by_entry = len(found) == 1 and not is_costly(primitive, *avals, **params)
+    return not (is_entry_by_entry and found <= sizes) or primitive.name == "add_any"
 
 
 @jax.jit

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 
 import jax
 
-__all__ = ["tuning"]
+from metagrad._checks import whole_number
+
+__all__ = ["tuning", "use_cores"]
 
 
 def _tuning_by_default() -> bool:
@@ -18,6 +20,7 @@ def _tuning_by_default() -> bool:
 
 # JAX keys its caches by this, so whatever was traced under the other value is traced again.
 _tuning = jax.make_user_context(_tuning_by_default())
+_cores = 1
 
 
 @contextlib.contextmanager
@@ -45,3 +48,38 @@ def tuning(enabled: bool) -> Iterator[None]:
 def is_tuning() -> bool:
     """Whether tuning is on."""
     return _tuning.value
+
+
+def use_cores(count: int | None = None) -> None:
+    """Make a JAX device of each CPU core, over which `map_tasks` may then spread its tasks.
+
+    Call it before JAX computes anything. What a jitted function with spread tasks returns lies on
+    all those devices, so its arguments must not be committed to a single one.
+
+    Args:
+        count: The most cores to use. By default, all that the process may run on.
+
+    >>> use_cores()  # doctest: +SKIP
+    """
+    global _cores
+    cores = available_cores()
+    if count is not None:
+        cores = min(cores, whole_number(count, "count", least=1))
+    try:
+        jax.config.update("jax_num_cpu_devices", cores)
+    except RuntimeError as error:
+        raise RuntimeError(
+            "JAX has started, and can make no more devices. Call `config.use_cores()` right after "
+            "the imports, before any array is made. In a notebook, restart the kernel first."
+        ) from error
+    _cores = cores
+
+
+def cores_in_use() -> int:
+    """How many devices `use_cores` has made, or 1."""
+    return _cores
+
+
+def available_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -107,6 +107,8 @@ def compile_program(program: Callable[..., Any], workload: Workload, remark: str
 
 
 def build(side: str, workload: Workload) -> Compiled:
+    if side.startswith("metagrad"):
+        mg.config.use_cores()
     if jax.default_backend() != "cpu":
         jax.config.update("jax_default_matmul_precision", "highest")  # as in PyTorch
     jax.jit(jax.grad(jnp.sin))(0.0)  # so that starting JAX is not counted as compiling

@@ -48,18 +48,10 @@ def convolutional(params: PyTree, x: jax.Array) -> jax.Array:
 
 def fully_connected(params: PyTree, x: jax.Array) -> jax.Array:
     """Blocks of dense layer, batch norm and ReLU, then a dense layer."""
-    return shifted_fully_connected(params, x, lambda index, x: 0.0)[0]
-
-
-def shifted_fully_connected(
-    params: PyTree, x: jax.Array, shift: Callable[[int, jax.Array], jax.typing.ArrayLike]
-) -> tuple[jax.Array, list[jax.Array]]:
-    """`fully_connected` with `shift(index, input)` added in each layer, and the layers' inputs."""
-    inputs = [lax.collapse(x, 1)]
-    for index, layer in enumerate(params["body"]):
-        x = inputs[index] @ layer["kernel"] + shift(index, inputs[index])
-        inputs.append(_normalise_and_rectify(x, layer["bias"]))
-    return _dense(params["head"], inputs[-1]) + shift(len(inputs) - 1, inputs[-1]), inputs
+    x = lax.collapse(x, 1)
+    for layer in params["body"]:
+        x = _normalise_and_rectify(x @ layer["kernel"], layer["bias"])
+    return _dense(params["head"], x)
 
 
 def is_norm(path: str) -> bool:

@@ -8,7 +8,6 @@ import optax
 
 from metagrad import fewshot, solvers
 from metagrad._cli import networks
-from metagrad._cli.dense_maml import DenseMAML
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,8 +71,6 @@ def build(
         else optax.sgd(rate)
     )
     match recipe.method:
-        case "maml" if model is networks.fully_connected and steps == 1:
-            return DenseMAML(model, criterion, sgd)
         case "maml":
             return fewshot.MAML(model, criterion, sgd, steps=steps)
         case "fomaml":

@@ -14,12 +14,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, primitives
 
-from metagrad._jaxpr.equations import inner_jaxprs, walk
+from metagrad._jaxpr.equations import inner_jaxprs, is_call_of, walk
 from metagrad._jaxpr.interpreter import bind, interpret
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import Code, Program, trace
 from metagrad._rules.custom_rule import custom_rule_p
-from metagrad._rules.exact import own_rule_made_exact
+from metagrad._rules.exact import own_rule_made_exact, trace_exact
 
 _ELEMENTWISE = frozenset(
     """abs add add_any and convert_element_type copy div eq erf erfc exp expm1 ge gt integer_pow le
@@ -120,6 +120,8 @@ def _apply_moved(equation: JaxprEqn, operands: list[Any]) -> list[Any] | None:
         return [result.transpose([kept.index(index) for index in sorted(kept)])]
     elif name in _RESHAPES and _regroups_leading_axes(equation, axis):
         result = held.reshape(_reorder(after.shape, axis))
+    elif params.get("rule") is own_rule_made_exact and _is_relu(equation):
+        result = trace_exact(jax.nn.relu, held)(held)  # a reshape would stop vectorisation
     elif params.get("rule") is own_rule_made_exact and _is_elementwise(equation):
         # Its rule was traced for one shape, but takes the entries in any order.
         result = bind(equation, [held.reshape(before.shape)])[0].reshape(held.shape)
@@ -136,6 +138,12 @@ def _regroups_leading_axes(equation: JaxprEqn, axis: int) -> bool:
     if equation.primitive is lax.reshape_p and equation.params["dimensions"]:
         return False
     return avals[0].size == avals[1].size and avals[0].shape[axis:] == avals[1].shape[axis:]
+
+
+def _is_relu(call: JaxprEqn) -> bool:
+    """Whether it is `jax.nn.relu` itself, which is a rule around a jitted function."""
+    inner = [equation for equation, _ in walk(inner_jaxprs(call)[0])]
+    return len(inner) == 3 and is_call_of(inner[1], vars(jax.nn.relu)["fun"])
 
 
 def _is_elementwise(call: JaxprEqn) -> bool:

@@ -1,7 +1,6 @@
 """How a CPU runs many tasks fastest."""
 
 import dataclasses
-import os
 from collections.abc import Callable
 
 import jax
@@ -14,11 +13,12 @@ from metagrad._cpu.side_by_side import side_by_side
 from metagrad._jaxpr.costs import measure
 from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.traits import Change, Trait
+from metagrad.config import available_cores
 
 # Tasks run together only while their largest arrays leave room in a core's cache.
 _CACHED_BYTES = 256 * 2**10
 # An operation this large outlasts the waking of a thread, so two tasks can use two cores.
-_THREADED_FLOPS = 4e6
+THREADED_FLOPS = 4e6
 # A fresh array larger than this comes from the system page by page, which costs more than a loop.
 _REUSED_BYTES = 2**26
 
@@ -59,15 +59,12 @@ def choose(program: Program, count: int | None) -> Form:
         # A loop that recomputes nothing would store all that a vmap makes, and only add copies.
         fitting = max(1, _REUSED_BYTES // max(1, cost.largest_bytes))
         return Form(fitting, recomputes=True) if fitting < count else Form()
-    if cost.largest_flops >= _THREADED_FLOPS:
-        is_paired = _core_count() > 1 and program.allows(Change.RUN_SIDE_BY_SIDE)
+    if cost.largest_flops >= THREADED_FLOPS:
+        has_spare_core = available_cores() > max(1, jax.sharding.get_abstract_mesh().size)
+        is_paired = has_spare_core and program.allows(Change.RUN_SIDE_BY_SIDE)
         return Form(2, is_side_by_side=True) if is_paired else Form(1)
     fitting = max(1, _CACHED_BYTES // max(1, cost.largest_bytes))
     if fitting >= count:
         return Form()
     # A divisor spares compiling the function again for a remainder.
     return Form(next(n for n in range(fitting, 0, -1) if count % n == 0) if fitting >= 8 else 1)
-
-
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -15,8 +15,11 @@ from metagrad._checks import PyTree
 from metagrad._cpu import tasks
 from metagrad._cpu.channels_last import with_channels_last
 from metagrad._cpu.convolution import tuned_convolution
+from metagrad._cpu.cores import is_on_cores
+from metagrad._cpu.cores import mesh_of_cores as mesh_of_cores
 from metagrad._cpu.flat_products import tuned_product
 from metagrad._cpu.loops import ON_CPU, Room
+from metagrad._cpu.low_rank import with_low_rank_steps
 from metagrad._cpu.pooling import tuned_max_pool
 from metagrad._jaxpr.equations import as_jit, checkpoint_of
 from metagrad._jaxpr.primitives import policies_see_stand_ins
@@ -41,8 +44,8 @@ def tuned_with(
     if not is_tuning():
         return run(program, other)
     on_cpu, elsewhere = _forms(program)
-    if on_cpu is elsewhere and for_cpu == other:
-        return run(_with_stand_ins(program), other)
+    if is_on_cores() or (on_cpu is elsewhere and for_cpu == other):
+        return run(_with_stand_ins(on_cpu), for_cpu)
     return lax.platform_dependent(
         cpu=lambda: run(_with_stand_ins(on_cpu), for_cpu), default=lambda: run(elsewhere, other)
     )
@@ -54,15 +57,21 @@ def rooms() -> tuple[Room, Room]:
 
 
 def tuned_tasks(
-    run: Callable[[Program, tasks.Form | None], PyTree], program: Program, count: int | None
+    run: Callable[[Program, tasks.Form | None], PyTree],
+    program: Program,
+    row: PyTree,
+    count: int | None,
 ) -> PyTree:
     """`run(program, form)`, where `form` is how a CPU should map `count` tasks, or None."""
     if not is_tuning():
         return run(program, None)
     on_cpu, elsewhere = _forms(program)
-    form = tasks.choose(on_cpu, count)
-    if on_cpu is elsewhere and form.size is None:
-        return run(_with_stand_ins(program), form)
+    if factored := with_low_rank_steps(on_cpu, row):
+        on_cpu, form = factored, tasks.Form()
+    else:
+        form = tasks.choose(on_cpu, count)
+    if is_on_cores() or (on_cpu is elsewhere and form.size is None):
+        return run(_with_stand_ins(on_cpu), form)
     return lax.platform_dependent(
         cpu=lambda: run(_with_stand_ins(on_cpu), form), default=lambda: run(elsewhere, None)
     )

@@ -25,6 +25,7 @@ class Trait(enum.Flag):
     FLOAT16 = enum.auto()
     HOOK = enum.auto()
     LEAN_BACKWARD_PASS = enum.auto()  # one of ours that stores less than JAX's would
+    MESH = enum.auto()  # a `shard_map`, or a constraint on sharding
     PLATFORM_CHOICE = enum.auto()  # between a form for the CPU and one for all others
     ROOT = enum.auto()
     SCAN = enum.auto()
@@ -48,6 +49,10 @@ class Change(enum.Enum):
     SPLIT_TASKS = Trait.BACKWARD_RULE
     # Two tasks would share one hook on a value that they share.
     RUN_SIDE_BY_SIDE = Trait.HOOK
+    # A spare task would repeat an effect, and a callback that computes may wait for a busy device.
+    SPREAD_TASKS = SPLIT_TASKS | Trait.HOOK | Trait.EFFECT | Trait.CALLBACK | Trait.MESH
+    # A rule or a hook must see the whole kernel.
+    FACTOR_STEPS = SPLIT_TASKS | INLINE_STEPS
 
 
 # Our own primitives are entered here, or carry a `trait` among their parameters.
@@ -85,6 +90,8 @@ def _own(equation: JaxprEqn) -> Trait:
         found |= Trait.BACKWARD_RULE
     if equation.params.keys() & {"callback", "target_name"} and equation.outvars:
         found |= Trait.CALLBACK
+    if equation.primitive.name in ("shard_map", "sharding_constraint"):
+        found |= Trait.MESH
     if equation.effects:
         found |= Trait.EFFECT
     if equation.primitive is primitives.ne_p and equation.invars[0] is equation.invars[1]:

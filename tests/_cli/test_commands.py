@@ -11,9 +11,7 @@ from PIL import Image
 import metagrad as mg
 from metagrad import data
 from metagrad._cli import networks, recipes, sinusoid
-from metagrad._cli.dense_maml import DenseMAML
 from metagrad._cli.main import main
-from tests.support import assert_close, random_like
 
 CROSS_ENTROPY = optax.softmax_cross_entropy_with_integer_labels
 
@@ -69,19 +67,6 @@ def test_omniglot_scores_the_right_split(tmp_path, monkeypatch, float32, flags, 
     assert metrics(out)[f"{split}_accuracy"] > 0.7
     assert metrics(out)["episodes"] == 7
     assert (out / "omniglot.png").stat().st_size > 10_000
-
-
-def test_the_dense_shortcut_is_plain_maml():
-    shapes = jax.eval_shape(lambda: networks.init_layers(jax.random.key(0), [9, 4, 3]))
-    classes = np.random.default_rng(0).normal(size=(5, 4, 3, 3, 1))
-    tasks = data.episodes(jax.random.key(0), classes, 2, ways=3, shots=2)
-
-    def one_step(kind):
-        method = kind(networks.fully_connected, CROSS_ENTROPY, optax.sgd(0.4))
-        outer = mg.Learner(method.loss, optax.sgd(1.0))
-        return outer.step(outer.init(method.init(random_like(shapes, 0))[0]), tasks)
-
-    assert_close(one_step(DenseMAML), one_step(mg.fewshot.MAML))
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,8 @@ def map_in_chunks(fn: Callable[[PyTree], PyTree], chunk: int | None, tasks: PyTr
         with noted(f"map_tasks over {count} tasks: {how}"):
             return form.run(in_chunks, program, tasks) if form else in_chunks(program, tasks)
 
-    return tuned_tasks(run, trace_exact(fn, row_shapes(tasks)), None if chunk else count)
+    row = row_shapes(tasks)
+    return tuned_tasks(run, trace_exact(fn, row), row, None if chunk else count)
 
 
 def _fitting(program: Program) -> int:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from metagrad._checks import PyTree
+from metagrad._cpu.tuning import mesh_of_cores
 from metagrad._jaxpr.program import Program
 from metagrad._rules.per_device import per_device
 
@@ -23,6 +24,7 @@ class Devices:
     mesh: Any
     axes: tuple[str, ...]
     may_close_over: bool = False  # whether `shard_map` can take the function as it is
+    are_cores: bool = False
 
     def __len__(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
@@ -32,13 +34,14 @@ class Devices:
         count, given = len(jax.tree.leaves(rows)[0]), _explicit_rows(rows)
         if spare := -count % len(self):  # copies of a real row are as finite as the data
             rows = jax.tree.map(lambda x: jnp.concatenate([x, *[x[-1:]] * spare]), self._on(rows))
+            rows = self._on_all(rows)
         rows = self._on(rows, tuple(a for a in self.axes if a in self.mesh.explicit_axes) or None)
         if self.may_close_over:
             results = self._shard_map(lambda _, rows: fn(rows), [], rows)
         else:
             results = per_device(self._shard_map, self.mesh.abstract_mesh, len(self), fn, rows)
         if spare:
-            results = jax.tree.map(lambda leaf: leaf[:count], self._on(results))
+            results = jax.tree.map(lambda leaf: leaf[:count], self._on_all(self._on(results)))
         return self._on(results, given and given.spec[0])
 
     def _shard_map(self, fn: Callable[..., PyTree], shared: PyTree, rows: PyTree) -> PyTree:
@@ -61,6 +64,11 @@ class Devices:
             check_vma=False,
         )
         return jax.jit(mapped)(shared, rows)
+
+    def _on_all(self, tree: PyTree) -> PyTree:
+        """Cores share their memory, so each may hold all rows. Uneven shares take collectives."""
+        whole = NamedSharding(self.mesh, PartitionSpec())
+        return jax.lax.with_sharding_constraint(tree, whole) if self.are_cores else tree
 
     def _on(self, tree: PyTree, axes: Axes = None) -> PyTree:
         """`tree` with its rows over these explicit axes, and its other dimensions as they are."""
@@ -105,6 +113,13 @@ def find_devices(
     mesh = Mesh(mesh.devices, mesh.axis_names, (AxisType.Auto,) * len(mesh.shape))
     is_unplaced = all(jax.typeof(leaf).sharding.mesh.empty for leaf in closure)
     return Devices(mesh, axes, is_unplaced and len(axes) == len(mesh.axis_names))
+
+
+def find_cores(rows: PyTree, traced: Callable[[], Program]) -> Devices | None:
+    """The CPU's cores, where spreading `rows` over them pays."""
+    mesh = mesh_of_cores(traced, rows)
+    devices = mesh and find_devices(mesh, None, rows, traced)
+    return devices and dataclasses.replace(devices, are_cores=True)
 
 
 def _explicit_rows(rows: PyTree) -> Any:

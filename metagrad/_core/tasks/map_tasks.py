@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from metagrad._checks import PyTree, leading_length, require_function, whole_number
 from metagrad._core.tasks.chunks import map_in_chunks
-from metagrad._core.tasks.devices import Axes, find_devices
+from metagrad._core.tasks.devices import Axes, find_cores, find_devices
 from metagrad._core.tasks.ragged import Ragged, join, require_not_nested
 from metagrad._jaxpr.arrays import row_shapes
 from metagrad._jaxpr.notes import noted
@@ -31,7 +31,8 @@ def map_tasks(
             `(item, mask)`, and a result with one row per row of the item is padded to the longest.
         chunk: How many tasks run at a time. With an integer, the backward pass recomputes each
             chunk, and so holds only one. `"auto"` aims at speed: on a CPU as many as fit in
-            the cache, and on an accelerator as many as fit in its memory.
+            the cache, and on an accelerator as many as fit in its memory. After
+            `config.use_cores()`, it also spreads the tasks over a CPU's cores where that pays.
         mesh: Deal the tasks out to its devices, which need not divide them. `chunk` then holds
             for each device. Tasks that are sharded along an explicit axis need no `mesh`.
         axis: The axes of `mesh` to deal over, if not all. The others are left for `fn` to use.
@@ -49,7 +50,10 @@ def map_tasks(
     if isinstance(chunk, str) and chunk != "auto":
         raise ValueError(f'`chunk` is {chunk!r}. Pass "auto" or a number of tasks.')
     size = None if isinstance(chunk, str) else whole_number(chunk, "chunk", least=1)
-    devices = find_devices(mesh, axis, tasks, lambda: trace(fn, row_shapes(tasks)))
+    traced = functools.cache(lambda: trace(fn, row_shapes(tasks)))
+    devices = find_devices(mesh, axis, tasks, traced)
+    if devices is None and size is None:
+        devices = find_cores(tasks, traced)
     if devices is None or not count:
         return map_in_chunks(fn, size, tasks)
     with noted(f"map_tasks over {count} tasks: dealt to {len(devices)} devices"):

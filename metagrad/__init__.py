@@ -23,6 +23,7 @@ from metagrad._core.state import Context, Info, Loss, State
 from metagrad._core.tasks.map_tasks import map_tasks
 from metagrad._core.tasks.ragged import Ragged, ragged
 from metagrad._training.fit import fit
+from metagrad._training.load import load
 from metagrad._training.replay.driver import replay
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "forward",
     "hooks",
     "implicit",
+    "load",
     "map_tasks",
     "models",
     "optim",

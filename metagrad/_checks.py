@@ -1,6 +1,9 @@
 """Argument checks, and the words that error messages use for pytrees."""
 
 import operator
+import os
+import re
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
@@ -45,6 +48,15 @@ def whole_number(value: Any, name: str, *, least: int | None = 0) -> int:
     if least is not None and number < least:
         raise ValueError(f"`{name}` is {number}, but it cannot be less than {least}. Raise it.")
     return number
+
+
+def local_path(value: Any, name: str) -> Path:
+    """`value` as an absolute path. `Path` keeps one slash of a URL's two, so that is enough."""
+    if not isinstance(value, str | os.PathLike):
+        raise TypeError(f"`{name}` is {value!r}, but it must be a path. Pass a str or a Path.")
+    if re.match(r"[a-zA-Z][\w+.-]+:[/\\]", os.fspath(value)):
+        raise ValueError(f"`{name}` is the URL {value}. Pass a local or a mounted path.")
+    return Path(value).expanduser().absolute()
 
 
 def require_function(value: Any, name: str, call: str) -> None:

@@ -20,6 +20,7 @@ def _tuning_by_default() -> bool:
 
 # JAX keys its caches by this, so whatever was traced under the other value is traced again.
 _tuning = jax.make_user_context(_tuning_by_default())
+_untouched = jax.make_user_context(False)
 _cores = 1
 
 
@@ -48,6 +49,18 @@ def tuning(enabled: bool) -> Iterator[None]:
 def is_tuning() -> bool:
     """Whether tuning is on."""
     return _tuning.value
+
+
+@contextlib.contextmanager
+def without_cost_options() -> Iterator[None]:
+    """Trace what is computed, and nothing of how: no tuning, checkpoints, chunks or meshes."""
+    with _tuning(False), _untouched(True):
+        yield
+
+
+def heeds_cost_options() -> bool:
+    """False under `without_cost_options`."""
+    return not _untouched.value
 
 
 def use_cores(count: int | None = None) -> None:

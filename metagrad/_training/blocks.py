@@ -23,6 +23,7 @@ from metagrad._jaxpr.costs import measure
 from metagrad._training.arrays import on_host, plain, spans_hosts, typed
 from metagrad._training.batches import Stored, Streamed
 from metagrad._trees import combine
+from metagrad.config import without_cost_options
 
 _OUTPUT_BUFFER_BYTES = 2**18  # cleared once per block, so it must be cheap beside a short block
 _MOST_RESHARDINGS = 3
@@ -47,7 +48,8 @@ class Blocks:
         self.batches = (
             Streamed(feed, state, is_saved=is_saved) if isinstance(feed, Stream) else Stored(feed)
         )
-        self._loop, self.initial = prepare(step, state, self.batches.template, "off", None, None)
+        self._arguments = step, state, self.batches.template, "off", None, None
+        self._loop, self.initial = prepare(*self._arguments)
         self.inputs = jax.tree.leaves((self._loop, self.initial, self.batches.template))
         if is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in self.inputs):
             raise TypeError(
@@ -97,6 +99,11 @@ class Blocks:
         carry, buffers, faults = self._call(carry, start, count, keeps=keeps)
         meanwhile()
         return Block(carry, [on_host(buffer)[:count] for buffer in buffers], on_host(faults))
+
+    def untuned_loop(self) -> Loop:
+        """The loop as it is whatever the options for cost are."""
+        with without_cost_options():
+            return prepare(*self._arguments)[0]
 
     def carry_of(self, leaves: Leaves) -> Leaves:
         """Of one value per leaf of the state, those of the leaves that steps change."""

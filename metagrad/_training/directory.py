@@ -10,7 +10,6 @@ import dataclasses
 import json
 import re
 import shutil
-import warnings
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,14 +18,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from metagrad._checks import PyTree
+from metagrad._checks import local_path
 from metagrad._core.loop.loop import Leaves
+from metagrad._jaxpr.traits import Trait
 from metagrad._training import fingerprint, history, identity, manifest, storage
 from metagrad._training.arrays import as_bytes, on_host, placed_like, plain
 from metagrad._training.batches import Streamed
 from metagrad._training.blocks import Blocks
 from metagrad._training.hosts import Hosts
-from metagrad._training.manifest import FitManifest
+from metagrad._training.manifest import FitManifest, state_name
 
 _STATE = re.compile(r"state-\d+(\.orbax-checkpoint-tmp.*)?")
 _OUTPUTS = re.compile(r"outputs-\d+\.bin")
@@ -40,6 +40,9 @@ class Directory:
         self.saved = FitManifest()
         self.reported = 0  # the step of the history's last line
         self._blocks, self._hosts = blocks, hosts
+        loop = blocks.untuned_loop()
+        self._programs = identity.of_programs(loop.step, loop.load, shared=loop.fixed)
+        self._calls_host = loop.step.has(Trait.CALLBACK) or loop.load.has(Trait.CALLBACK)
         self._fingerprinter = fingerprint.Fingerprinter(blocks)
         self._identity: dict[str, Any] = {
             "settings": settings,
@@ -60,7 +63,7 @@ class Directory:
         if self.saved.step:
             self._require_same_kind()
             carry = self._read_state()
-            self._require_same_behaviour(carry)
+            self._require_same_computation(carry)
             for index, leaf in enumerate(rows):
                 with (self.path / _outputs_name(index)).open("rb") as file:
                     file.readinto(as_bytes(leaf[: self.saved.step]))
@@ -85,20 +88,37 @@ class Directory:
             seconds=seconds,
             fingerprint=self._fingerprinter.take(step, carry),
             environment=fingerprint.environment(),
+            programs=self._programs,
+            best=self.saved.best,
             **self._identity,
         )
         with self._hosts.jointly():
-            if self._hosts.leads:
-                saved = dataclasses.replace(saved, files=self._write(step, arrays, rows))
-                saved.write(self.path)
-            self.saved = saved
-            if self._hosts.leads:
-                self._drop_other_states()
+            files = self._write(step, arrays, rows) if self._hosts.leads else {}
+            self._commit(dataclasses.replace(saved, files=self.saved.files | files))
+
+    def mark(self, **fields: Any) -> None:
+        """Note that the saved state is the best so far, or that the run stops there."""
+        with self._hosts.jointly():
+            self._commit(dataclasses.replace(self.saved, **fields))
+
+    def _commit(self, saved: FitManifest) -> None:
+        kept = _kept_states(saved)
+        files = {
+            name: extent
+            for name, extent in saved.files.items()
+            if not name.startswith("state-") or name.partition("/")[0] in kept
+        }
+        saved = dataclasses.replace(saved, files=files)
+        if self._hosts.leads:
+            saved.write(self.path)
+        self.saved = saved
+        if self._hosts.leads:
+            self._drop_other_states()
 
     def _write(
         self, step: int, arrays: list[np.ndarray], rows: list[np.ndarray]
     ) -> dict[str, storage.Extent]:
-        folder = self.path / _state_name(step)
+        folder = self.path / state_name(step)
         storage.write_arrays(folder, arrays)
         written = [*self._history(), *sorted(folder.rglob("*")), *self.path.glob(folder.name)]
         for index, leaf in enumerate(rows):
@@ -112,12 +132,11 @@ class Directory:
                 files[name] = storage.measure(path, known=self._committed(name))
         return files
 
-    def report(self, step: int, seconds: float, outputs: PyTree, returned: PyTree) -> None:
+    def report(self, figures: dict[str, Any]) -> None:
         """Add a line to the history."""
-        line = history.line(step, seconds, outputs, returned)
         if self._hosts.leads:
-            storage.append(self.path / history.NAME, line)
-        self.reported = step
+            storage.append(self.path / history.NAME, f"{json.dumps(figures)}\n".encode())
+        self.reported = figures["step"]
 
     def _require_same_kind(self) -> None:
         for field, current in self._identity.items():
@@ -131,36 +150,42 @@ class Directory:
                 "another directory. It was left untouched."
             )
 
-    def _require_same_behaviour(self, carry: Leaves) -> None:
+    def _require_same_computation(self, carry: Leaves) -> None:
+        """Equal programs settle it. Otherwise, what a step does has a say."""
+        saved, current = self.saved.programs, self._programs
+        if saved and self.saved.environment is None:  # the user says that the machine has changed
+            saved = saved | {"software": None}
+        is_same = bool(saved) and saved | {"software": ""} == current | {"software": ""}
+        is_certain = bool(saved) and identity.is_certain(saved, current)
+        of_steps = self._calls_host or not (is_same or is_certain)
+        difference = self._other_behaviour(carry, of_steps)
+        if difference and self.saved.environment == fingerprint.environment():
+            raise self._refusal(difference)
+        if saved and (is_certain or identity.other_numbers(saved, current)):
+            identity.require_same_programs(self.path, saved, current)
+        if difference:
+            identity.warn_of(self.path, difference, self.saved.environment)
+
+    def _other_behaviour(self, carry: Leaves, of_steps: bool) -> str | None:
         step, saved = self.saved.step, self.saved.fingerprint
         if (current := self._fingerprinter.take(step, carry)) == saved:
-            return
+            return None
         again = fingerprint.Fingerprinter(self._blocks).take(step, carry)
-        if not (difference := fingerprint.difference(saved, current, again)):
-            return
-        if self.saved.environment == fingerprint.environment():
-            error = manifest.another_run(self.path, difference)
-            if isinstance(self._blocks.batches, Streamed):
-                error.add_note(
-                    "Seed the stream so that it repeats, or use `replay=False` throughout."
-                )
-            error.add_note(
-                f'If only the machine has changed, set "environment" to null in {FitManifest.NAME}.'
-            )
-            raise error
-        warnings.warn(
-            f"Resuming the run in {self.path} although {difference}, because other software or "
-            f"hardware may explain that: it was saved with {self.saved.environment}. If a setting "
-            "has changed, stop now and choose another directory.",
-            stacklevel=2,
+        return fingerprint.difference(saved, current, again, of_steps=of_steps)
+
+    def _refusal(self, difference: str) -> ValueError:
+        error = manifest.another_run(self.path, difference)
+        if isinstance(self._blocks.batches, Streamed):
+            error.add_note("Seed the stream so that it repeats, or use `replay=False` throughout.")
+        error.add_note(
+            f'If only the machine has changed, set "environment" to null in {FitManifest.NAME}.'
         )
+        return error
 
     def _read_state(self) -> Leaves:
         blocks = self._blocks
         like = jax.tree.leaves(plain(blocks.state(blocks.initial)))
-        arrays = blocks.carry_of(
-            storage.read_arrays(self.path / _state_name(self.saved.step), like)
-        )
+        arrays = blocks.carry_of(storage.read_arrays(self.path / state_name(self.saved.step), like))
         return jax.tree.map(placed_like, arrays, blocks.initial)
 
     def _drop_uncommitted(self) -> None:
@@ -179,7 +204,7 @@ class Directory:
 
     def _drop_other_states(self) -> None:
         for path in self._entries(_STATE):
-            if path.name != _state_name(self.saved.step):
+            if path.name not in _kept_states(self.saved):
                 shutil.rmtree(path)
 
     def _committed(self, name: str) -> storage.Extent:
@@ -195,7 +220,7 @@ class Directory:
 @contextlib.contextmanager
 def opened(directory: Any, blocks: Blocks, hosts: Hosts, settings: Any) -> Iterator[Directory]:
     """Check the arguments of `fit`, and hold the directory for this run alone."""
-    path = storage.local_path(directory)
+    path = local_path(directory, "directory")
     try:
         if not isinstance(settings, Mapping | None):
             raise TypeError(f"it is a {type(settings).__name__}")
@@ -209,8 +234,8 @@ def opened(directory: Any, blocks: Blocks, hosts: Hosts, settings: Any) -> Itera
         yield Directory(path, blocks, hosts, settings)
 
 
-def _state_name(step: int) -> str:
-    return f"state-{step}"
+def _kept_states(saved: FitManifest) -> set[str]:
+    return {state_name(saved.step), state_name(saved.best.get("step", saved.step))}
 
 
 def _outputs_name(index: int) -> str:

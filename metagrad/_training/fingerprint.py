@@ -1,8 +1,8 @@
 """Tell whether a saved run is the beginning of the run that is asked for.
 
-A step function's settings hide in its closure, and its traced program changes with every release
-of JAX. So a run is known by what it does: where it starts, and how far a step moves it, both at the
-start and at the saved step. These summaries are stored, so their arithmetic is part of the format.
+A traced program changes with releases of JAX, and does not show what a callback does. So a run is
+also known by where it starts, and by how far a step moves it, at the start and at the saved step.
+These summaries are stored, so their arithmetic is part of the format.
 """
 
 import collections
@@ -17,7 +17,7 @@ from metagrad._checks import PyTree, named_leaves
 from metagrad._core.loop.loop import Leaves
 from metagrad._training.arrays import on_host, plain
 from metagrad._training.blocks import Blocks
-from metagrad._training.identity import version
+from metagrad._training.identity import precision, version
 
 Sketches: TypeAlias = dict[str, list[float]]  # per group of leaves: a tolerance, then three sums
 
@@ -54,14 +54,16 @@ class Fingerprinter:
         return change | _sketch(outputs, None, "outputs")
 
 
-def difference(saved: dict[str, Any], current: dict[str, Any], again: dict[str, Any]) -> str | None:
+def difference(
+    saved: dict[str, Any], current: dict[str, Any], again: dict[str, Any], *, of_steps: bool
+) -> str | None:
     """Say how `current` differs from `saved` by more than rounding; None if it does not.
 
     `again` is `current` taken once more, which shows how far a GPU fails to repeat itself.
     """
     if saved["feed"] != current["feed"]:
         return "the feed holds other values"
-    for part, where in _WHERE.items():
+    for part, where in list(_WHERE.items())[: None if of_steps else 1]:
         for group, (tolerance, *sums) in saved[part].items():
             now, repeated = (np.array(taken[part][group][1:]) for taken in (current, again))
             if np.abs(now - sums).max() > tolerance + _NOISE_MARGIN * np.abs(now - repeated).max():
@@ -72,7 +74,7 @@ def difference(saved: dict[str, Any], current: dict[str, Any], again: dict[str, 
 def environment() -> str:
     """What may change a step's arithmetic or random numbers when no setting has changed."""
     versions = [f"{name} {version(name)}" for name in ("metagrad", "jax", "optax", "flax")]
-    return ", ".join([*versions, jax.devices()[0].device_kind])
+    return ", ".join([*versions, jax.devices()[0].device_kind, *precision()])
 
 
 def _sketch(tree: PyTree, origin: PyTree, root: str) -> Sketches:

@@ -1,12 +1,12 @@
 """`unroll`, driven from the host."""
 
 import contextlib
-import inspect
+import math
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -15,14 +15,13 @@ from metagrad._checks import PyTree, whole_number
 from metagrad._core.loop.feeds import Feed
 from metagrad._core.loop.loop import Carry, Step
 from metagrad._core.state import Info
-from metagrad._training import console
+from metagrad._training import console, history
 from metagrad._training.arrays import checksum
 from metagrad._training.batches import Streamed
 from metagrad._training.blocks import Blocks
 from metagrad._training.directory import Directory, opened
 from metagrad._training.hosts import Hosts
-
-Callback: TypeAlias = Callable[[int, Any, PyTree], PyTree]
+from metagrad._training.reports import Callback, Watchers
 
 _BLOCK_SECONDS = 0.5  # long enough to hide a block's overhead, short enough for the bar and Ctrl-C
 _MOST_GROWTH = 8
@@ -40,6 +39,9 @@ def fit(
     callback_every: int | None = None,
     settings: Mapping[str, Any] | None = None,
     check_finite: bool = True,
+    stop: Callable[[int, PyTree], bool] | None = None,
+    best: str | None = None,
+    logger: Callable[[int, dict[str, Any]], object] | None = None,
 ) -> tuple[Carry, PyTree]:
     """Run `unroll(step, state, feed)` with a progress bar, callbacks, saving and resuming.
 
@@ -60,6 +62,12 @@ def fit(
         settings: JSON values that are saved with the run and must match when it resumes.
         check_finite: Stop once the state holds a NaN, or an infinity in a leaf that began with
             none. Such a state is not saved.
+        stop: `stop(steps_done, numbers)` sees what the callback returned, and ends the run by
+            returning True. A saved run then stays ended for any call that has a `stop`.
+        best: The name of one of those numbers. The state in which it was lowest stays in
+            `directory`, for `load(directory, best=True)`.
+        logger: `logger(steps_done, numbers)` gets each line of the history as a dict, in the
+            first process. It needs no `directory`.
 
     Returns:
         The final state and the stacked outputs of all steps, those before a resume included.
@@ -79,27 +87,28 @@ def fit(
     save_every = whole_number(save_every, "save_every", least=1)
     if callback_every is not None:
         callback_every = whole_number(callback_every, "callback_every", least=1)
-    if callback is not None:
-        _require_signature(callback)
+    watchers = Watchers(callback, stop, best, logger)
+    if best is not None and directory is None:
+        raise ValueError("`best` keeps a state in `directory`, but there is none. Pass one.")
     blocks = Blocks(step, state, feed, is_saved=directory is not None)
     if not len(feed):
         return blocks.state(blocks.initial), blocks.outputs(blocks.empty_rows())
     periods = save_every, callback_every or save_every
     hosts = Hosts("fit", shared=directory is not None or blocks.spans_hosts)
     if hosts.are_several:
-        stops = np.array([len(feed), *periods, callback is None, check_finite])
+        stops = np.array([len(feed), *periods, bool(watchers), check_finite])
         hosts.require_same(checksum([stops, *blocks.inputs]), "states, data or options")
     with contextlib.ExitStack() as stack:
         store, interrupted = None, threading.Event()
         if directory is not None:
             store = stack.enter_context(opened(directory, blocks, hosts, settings))
-        run = _Run(blocks, hosts, store, callback, *periods, check_finite)
+        run = _Run(blocks, hosts, store, watchers, *periods, check_finite)
         if store:
             stack.enter_context(console.deferred_interrupt(interrupted))
         has_bar = progress and jax.process_index() == 0
         show = stack.enter_context(_bar(run.done, len(feed))) if has_bar else None
         run.finish(interrupted, show)
-    return blocks.state(run.carry), blocks.outputs(run.rows)
+    return blocks.state(run.carry), blocks.outputs([leaf[: run.done] for leaf in run.rows])
 
 
 class _Run:
@@ -110,14 +119,14 @@ class _Run:
         blocks: Blocks,
         hosts: Hosts,
         store: Directory | None,
-        callback: Callback | None,
+        watchers: Watchers,
         save_every: int,
         report_every: int,
         check_finite: bool,
     ) -> None:
-        self._blocks, self._hosts, self._store, self._callback = blocks, hosts, store, callback
+        self._blocks, self._hosts, self._store, self._watchers = blocks, hosts, store, watchers
         self._save_every, self._report_every = save_every, report_every
-        self._periods = [save_every] * bool(store) + [report_every] * bool(store or callback)
+        self._periods = [save_every] * bool(store) + [report_every] * bool(store or watchers)
         self._check_finite = check_finite
         self._steps = blocks.steps
         self._block_steps = 1
@@ -126,8 +135,15 @@ class _Run:
         self._began = time.monotonic()
         self.rows = blocks.empty_rows()
         self.carry, self.done = blocks.initial, 0
+        self._is_stopped = False
         if store:
             self.carry, self.done = store.resume(self.rows), store.saved.step
+            self._is_stopped = store.saved.is_stopped and watchers.stop is not None
+            if watchers.best not in (None, name := store.saved.best.get("name", watchers.best)):
+                raise ValueError(
+                    f"The run in {store.path} keeps its best state by {name!r}, but `best` is "
+                    f"{watchers.best!r}. Pass the first, or choose another directory."
+                )
             self._began -= store.saved.seconds
 
     def finish(self, interrupted: threading.Event, show: Callable[..., None] | None) -> None:
@@ -135,7 +151,7 @@ class _Run:
         if self._store and self._store.reported < self.done and self._due(self._report_every):
             self._report()  # the run was killed between a save and its report
         stopping = self._agree(interrupted)
-        while self.done < self._steps and not stopping:
+        while self.done < self._steps and not stopping and not self._is_stopped:
             rows = self._advance()
             if show:
                 outputs = jax.tree.unflatten(jax.tree.structure(self._blocks.output_types), rows)
@@ -205,30 +221,34 @@ class _Run:
             self._store.save(self.done, self.carry, self.rows, time.monotonic() - self._began)
 
     def _report(self) -> None:
-        if not (self._store or self._callback):
+        store, watchers = self._store, self._watchers
+        if not (store or watchers):
             return
         start = (self.done - 1) // self._report_every * self._report_every
         outputs = self._blocks.outputs([leaf[start : self.done] for leaf in self.rows])
         with self._saving_on_failure():
-            returned = None
-            if self._callback:
+            returned, figures = None, {}
+            if watchers.callback:
                 self._is_shown = True
-                returned = self._callback(self.done, self._blocks.state(self.carry), outputs)
-            if self._store:
-                self._store.report(self.done, time.monotonic() - self._began, outputs, returned)
-
-
-def _require_signature(callback: Any) -> None:
-    """Reject a wrong callback now, and not after the first thousand steps."""
-    try:
-        inspect.signature(callback).bind("steps_done", "state", "outputs")
-    except ValueError:
-        pass  # a built-in that does not tell
-    except TypeError as error:
-        raise TypeError(
-            f"`callback` cannot be called as `callback(steps_done, state, outputs)`: {error}. "
-            "Pass a function of those three arguments."
-        ) from error
+                returned = watchers.callback(self.done, self._blocks.state(self.carry), outputs)
+            if store or watchers.logger:
+                figures = history.line(self.done, time.monotonic() - self._began, outputs, returned)
+            score = watchers.score(returned)
+            ends = watchers.stop is not None and bool(watchers.stop(self.done, returned))
+            if watchers.logger and jax.process_index() == 0:
+                watchers.logger(self.done, dict(figures))
+        is_best = store is not None and score < store.saved.best.get("value", math.inf)
+        flags = self._hosts.gather(is_best, ends)
+        self._is_stopped |= bool(flags[:, 1].any())
+        if not store:
+            return
+        # The line comes last: without it, a resumed run makes this report again.
+        if flags[0, 0] or self._is_stopped:
+            self._save()
+            best = {"name": watchers.best, "step": self.done, "value": score}
+            store.mark(best=best if flags[0, 0] else store.saved.best, is_stopped=self._is_stopped)
+        with self._saving_on_failure():
+            store.report(figures)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from metagrad._training.arrays import on_host
 NAME = "history.jsonl"
 
 
-def line(step: int, seconds: float, outputs: PyTree, returned: PyTree) -> bytes:
+def line(step: int, seconds: float, outputs: PyTree, returned: PyTree) -> dict[str, Any]:
     """The mean of each scalar output, and all that the callback `returned`."""
     require_arrays(returned, "callback(...)")
     figures: dict[str, Any] = {"step": step, "seconds": round(seconds, 3)}
@@ -21,8 +21,7 @@ def line(step: int, seconds: float, outputs: PyTree, returned: PyTree) -> bytes:
         for name, values in _real_leaves(outputs, "outputs"):
             if values.ndim == 1:
                 figures[name] = _for_json(values.astype(np.float64).mean())
-    figures |= {name: _for_json(values) for name, values in _real_leaves(returned, "callback")}
-    return f"{json.dumps(figures)}\n".encode()
+    return figures | {name: _for_json(x) for name, x in _real_leaves(returned, "callback")}
 
 
 def step_of(line: bytes) -> int | None:

@@ -16,11 +16,13 @@ from metagrad._training.arrays import as_bytes, canonical
 from metagrad._training.manifest import another_run
 from metagrad.config import is_tuning
 
+_PARTS = "the optimizer, the schedule or the loss"
 
-def of_programs(*programs: Program) -> dict[str, Any]:
+
+def of_programs(*programs: Program, shared: PyTree = None) -> dict[str, Any]:
     """Checksums of `programs`, which only the same `software` is sure to reproduce."""
     spelling = Spelling(*programs)
-    closed_over = [*jax.tree.leaves(programs), *spelling.arrays]
+    closed_over = [*jax.tree.leaves((programs, shared)), *spelling.arrays]
     arrays = {id(array): array for array in closed_over}  # programs share their large arrays
     checksums = {key: of_values(array) for key, array in arrays.items()}
     return {
@@ -57,36 +59,63 @@ def first_change(saved: Any, current: Any, field: str) -> str:
 
 def require_same_programs(folder: Path, saved: dict[str, Any], current: dict[str, Any]) -> None:
     """Refuse other programs, or warn if other software may have traced the same code that way."""
-    if not (difference := _difference(saved, current)):
+    if not (difference := other_numbers(saved, current) or _other_parts(saved, current)):
         return
-    if saved["software"] == current["software"]:
+    if is_certain(saved, current):
         raise another_run(folder, difference)
+    warn_of(folder, difference, saved["software"])
+
+
+def is_certain(saved: dict[str, Any], current: dict[str, Any]) -> bool:
+    """Whether a difference must be the user's: no upgrade changes a number and no operation."""
+    has_same_operations = saved["operations"] == current["operations"]
+    has_other_numbers = saved["order of numbers"] != current["order of numbers"]
+    return saved["software"] == current["software"] or (has_same_operations and has_other_numbers)
+
+
+def warn_of(folder: Path, difference: str, saved_with: str | None) -> None:
+    """Say that a run resumes in spite of a difference."""
     warnings.warn(
-        f"Resuming the run in {folder} although {difference}, because other software may explain "
-        f"that: it was saved with {saved['software']}. If a setting has changed, stop now and "
-        "choose another directory.",
-        stacklevel=2,
+        f"Resuming the run in {folder} although {difference}, because other software or hardware "
+        f"may explain that: it was saved with {saved_with}. If a setting has changed, stop now "
+        "and choose another directory.",
+        stacklevel=3,
     )
 
 
-def _difference(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
-    if saved["operations"] != current["operations"]:
-        return "the optimizer, the schedule or the loss does other operations"
-    if saved["order of numbers"] != current["order of numbers"]:
-        was = [x for x in saved["numbers"] if x not in current["numbers"]]
-        now = [x for x in current["numbers"] if x not in saved["numbers"]]
-        numbers = f" ({', '.join(now[:3])} in place of {', '.join(was[:3])})" if was and now else ""
-        return f"the optimizer, the schedule or the loss has other numbers{numbers}"
-    for before, after in zip(saved["arrays"], current["arrays"], strict=False):
-        if before != after:
-            return f"a {after[0]} that the run closes over has other values"
+def other_numbers(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
+    """Name the scalars or the array that have taken the place of others, if any."""
+    was = [x for x in saved["numbers"] if x not in current["numbers"]]
+    now = [x for x in current["numbers"] if x not in saved["numbers"]]
+    if was and now:
+        return f"{_PARTS} has other numbers ({', '.join(now[:3])} in place of {', '.join(was[:3])})"
+    lost = {kind for kind, checksum in saved["arrays"] if [kind, checksum] not in current["arrays"]}
+    for kind, checksum in current["arrays"]:
+        if kind in lost and [kind, checksum] not in saved["arrays"]:
+            return f"a {kind} that the run closes over has other values"
     return None
+
+
+def _other_parts(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
+    if saved["operations"] != current["operations"]:
+        return f"{_PARTS} does other operations"
+    if saved["order of numbers"] != current["order of numbers"]:
+        return f"{_PARTS} has other numbers"
+    return "the run closes over other arrays" if saved["arrays"] != current["arrays"] else None
 
 
 def software() -> str:
     """What may change a traced program when the user's code has not changed."""
     versions = [f"{name} {version(name)}" for name in ("jax", "optax", "flax")]
-    return ", ".join([f"metagrad {_own_checksum():08x}", *versions, f"tuning {is_tuning()}"])
+    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
+    options = [f"tuning {is_tuning()}", devices, *precision()]
+    return ", ".join([f"metagrad {_own_checksum():08x}", *versions, *options])
+
+
+def precision() -> list[str]:
+    """The precision of products, if one has been set."""
+    chosen = jax.config.values["jax_default_matmul_precision"]
+    return [f"precision {chosen}"] if chosen else []
 
 
 def version(package: str) -> str:

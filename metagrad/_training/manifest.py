@@ -66,7 +66,7 @@ class Manifest:
 class FitManifest(Manifest):
     """With no arguments, a run that has saved nothing."""
 
-    NAME, FORMAT, WRITER = "run.json", 1, "fit"
+    NAME, FORMAT, WRITER = "run.json", 2, "fit"
 
     step: int = 0
     seconds: float = 0.0
@@ -74,6 +74,15 @@ class FitManifest(Manifest):
     state: list[list[str]] = dataclasses.field(default_factory=list)  # each leaf's path and type
     outputs: list[list[str]] = dataclasses.field(default_factory=list)
     fingerprint: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # Format 1 has none of the following.
+    programs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    best: dict[str, Any] = dataclasses.field(default_factory=dict)  # `name`, `step` and `value`
+    is_stopped: bool = False
+
+
+def state_name(step: int) -> str:
+    """The folder in which `fit` keeps the state after so many steps."""
+    return f"state-{step}"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Files that survive a kill: checksummed, flushed to disk, and locked against a second writer."""
 
 import contextlib
+import errno
 import os
+import re
 import sys
+import tempfile
 import warnings
 import zlib
 from collections.abc import Iterator
@@ -16,15 +19,6 @@ Extent: TypeAlias = tuple[int, int]  # a count of leading bytes, and their CRC-3
 
 EMPTY: Extent = (0, 0)
 _CHUNK_BYTES = 2**24
-
-
-def local_path(directory: Any) -> Path:
-    """Check the argument `directory`."""
-    if not isinstance(directory, str | os.PathLike):
-        raise TypeError(f"`directory` is {directory!r}, but it must be a path. Pass a str or Path.")
-    if "://" in os.fspath(directory):
-        raise ValueError(f"`directory` is the URL {directory}. Pass a local or a mounted path.")
-    return Path(directory).expanduser().absolute()
 
 
 @contextlib.contextmanager
@@ -44,7 +38,23 @@ def locked(folder: Path) -> Iterator[None]:
             ) from None
         except OSError:
             pass  # some network file systems have no locks
-        yield
+        _locks.add(descriptor)
+        try:
+            yield
+        finally:
+            _locks.discard(descriptor)
+
+
+def _leave_locks() -> None:
+    """A forked worker would hold its parent's locks for as long as it lives."""
+    for descriptor in _locks:
+        with _descriptor(Path(os.devnull)) as blank:
+            os.dup2(blank, descriptor)
+
+
+_locks: set[int] = set()
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_leave_locks)
 
 
 def measure(path: Path, size: int | None = None, known: Extent = EMPTY) -> Extent:
@@ -59,9 +69,15 @@ def measure(path: Path, size: int | None = None, known: Extent = EMPTY) -> Exten
 
 
 def append(path: Path, content: bytes | memoryview) -> None:
-    """Add to the end of a file, which need not exist."""
-    with path.open("ab") as file:
-        file.write(content)
+    """Add to the end of a file, which need not exist. On a full disk, it gets none of it."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("ab") as file:
+            file.write(content)
+    except OSError:
+        with contextlib.suppress(OSError):
+            cut(path, size)
+        raise
 
 
 def cut(path: Path, size: int) -> None:
@@ -84,23 +100,38 @@ def flush(path: Path) -> None:
     if sys.platform == "win32" and path.is_dir():
         return
     with _descriptor(path) as descriptor:
-        os.fsync(descriptor)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # a file system that cannot
+                raise
 
 
 def write_arrays(folder: Path, arrays: list[np.ndarray]) -> None:
     """Save arrays with Orbax, under their positions. It takes no empty array, and no empty list."""
     if tree := {str(index): array for index, array in enumerate(arrays) if array.size}:
-        with _checkpointer() as checkpointer:
-            checkpointer.save(folder, tree)
+        with _checkpointer() as checkpointer, _plainly_named(folder) as path:
+            checkpointer.save(path, tree)
 
 
 def read_arrays(folder: Path, like: list[Any]) -> list[np.ndarray]:
     """Load what `write_arrays` saved of arrays shaped `like` these."""
     tree = {}
     if any(array.size for array in like):
-        with _checkpointer() as checkpointer:
-            tree = checkpointer.restore(folder)
+        with _checkpointer() as checkpointer, _plainly_named(folder) as path:
+            tree = checkpointer.restore(path)
     return [tree[str(i)] if x.size else np.empty(x.shape, x.dtype) for i, x in enumerate(like)]
+
+
+@contextlib.contextmanager
+def _plainly_named(folder: Path) -> Iterator[Path]:
+    """Orbax takes brackets in a path for a pattern, and `/gs/` for a URL. It gets a link."""
+    if not re.search(r"[\[\]*?|%#]|^/(gs|s3|az)/", folder.as_posix()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (link := Path(scratch, "run")).symlink_to(folder.parent, target_is_directory=True)
+        yield link / folder.name
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from metagrad._checks import PyTree, describe, require_positive, whole_number
+from metagrad._checks import PyTree, describe, local_path, require_positive, whole_number
 from metagrad._jaxpr.program import Program
-from metagrad._training import console, identity, storage
+from metagrad._training import console, identity
 from metagrad._training.arrays import on_host
 from metagrad._training.hosts import Hosts
 from metagrad._training.manifest import CheckManifest, another_run
@@ -145,7 +145,7 @@ def _retrain(problem: Problem, dropped: np.ndarray, directory: Any, progress: bo
     with contextlib.ExitStack() as stack:
         saved, folder = CheckManifest(), None
         if directory is not None:
-            folder = storage.local_path(directory) / "check"
+            folder = local_path(directory, "directory") / "check"
             stack.enter_context(hosts.holding(folder))
             saved = _opened(folder, problem, hosts)
         done = sum(name in saved.measured for name in names)

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from metagrad._checks import PyTree, real_scalar, require_positive, whole_number
-from metagrad._training import storage
+from metagrad._checks import PyTree, local_path, real_scalar, require_positive, whole_number
 from metagrad.attribution._influence import influence
 from metagrad.attribution._problem import Train
 
@@ -51,7 +50,9 @@ def select(
         if count == len(kept):
             continue
         now = jnp.zeros(examples).at[kept].set(examples / len(kept))
-        folder = None if directory is None else storage.local_path(directory) / f"round-{number}"
+        folder = (
+            None if directory is None else local_path(directory, "directory") / f"round-{number}"
+        )
         scores = np.asarray(
             influence(
                 lambda weights, now=now: train(weights * now),  # type: ignore[misc]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gzip
+import lzma
 import os
 import tarfile
 import unicodedata
@@ -46,6 +47,7 @@ def members(source: Path, remedy: str) -> Iterator[dict[PurePosixPath, Opener]]:
             tarfile.TarError,
             gzip.BadGzipFile,
             zlib.error,
+            lzma.LZMAError,
             EOFError,
         ) as error:
             raise ValueError(
@@ -72,7 +74,7 @@ def _is_hidden(part: str) -> bool:
 def _entries(source: Path, stack: contextlib.ExitStack) -> Iterator[_Entry]:
     if source.is_dir():
         yield from _in_folder(source, "", ())
-    elif source.suffix.lower() == ".zip" or zipfile.is_zipfile(source):
+    elif _is_zip(source):
         archive = stack.enter_context(zipfile.ZipFile(source))
         for info in archive.infolist():
             if not info.filename.endswith(("/", "\\")):
@@ -86,6 +88,13 @@ def _entries(source: Path, stack: contextlib.ExitStack) -> Iterator[_Entry]:
         tar.fileobj.seek(tar.offset)
         if tar.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError("it stops short")
+
+
+def _is_zip(source: Path) -> bool:
+    """A zip is known by its end, which may also be that of a tar's last file."""
+    if source.suffix.lower() == ".zip":
+        return True
+    return zipfile.is_zipfile(source) and not tarfile.is_tarfile(source)
 
 
 def _in_folder(folder: Path, prefix: str, ancestors: tuple[Path, ...]) -> Iterator[_Entry]:

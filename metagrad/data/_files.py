@@ -5,6 +5,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from metagrad._checks import local_path
+
 REMEDY = "Replace it with a whole copy, or delete it so that it is downloaded."
 
 
@@ -12,9 +14,7 @@ def data_folder(folder: str | os.PathLike[str] | None) -> Path:
     """`folder`, or else `$METAGRAD_DATA`, or else the user's cache."""
     if folder is None:
         folder = os.environ.get("METAGRAD_DATA") or _pooch().os_cache("metagrad")
-    if not isinstance(folder, str | os.PathLike):
-        raise TypeError(f"`folder` is {folder!r}, but it must be a path. Pass a str or a Path.")
-    path = Path(folder).expanduser().absolute()
+    path = local_path(folder, "folder")
     if path.is_file():
         raise ValueError(f"The data folder {path} is a file. Pass the folder that holds the data.")
     return path
@@ -42,7 +42,10 @@ def _download(urls: dict[str, str], folder: Path) -> None:
     downloader = pooch.HTTPDownloader(stream=False)  # a streamed error leaves its socket open
     for url, md5 in urls.items():
         try:
-            pooch.retrieve(url, f"md5:{md5}", url.rpartition("/")[2], folder, downloader=downloader)
+            name = url.rpartition("/")[2]
+            pooch.retrieve(url, f"md5:{md5}", name, folder, downloader=downloader)
+            # It comes from a temporary file, which others who share the folder could not read.
+            (folder / name).chmod(folder.stat().st_mode & 0o666)
         except (OSError, ValueError) as error:
             listing = "".join(f"\n  {url}" for url in urls)
             raise FileNotFoundError(

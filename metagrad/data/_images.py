@@ -1,23 +1,18 @@
 """Load a folder or archive with a sub-folder of images per class."""
 
 import collections
-import io
 import itertools
 import os
-import warnings
 from pathlib import Path, PurePosixPath
 
 import jax.numpy as jnp
-import numpy as np
 
-from metagrad._checks import whole_number
-from metagrad.data._archives import Opener, members, read
+from metagrad._checks import local_path, whole_number
+from metagrad.data._archives import members
 from metagrad.data._classes import Classes
+from metagrad.data._pixels import decoded
 
-MOST_FILE_BYTES = 64 * 2**20
-MOST_PIXELS = 64_000_000
 MOST_LOADED_BYTES = 8 * 2**30
-_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "PPM")
 _SUFFIXES = ".png .jpg .jpeg .jpe .jfif .gif .bmp .tif .tiff .webp .ppm .pgm .pbm .pnm"
 # These are images too, so skipping them would silently lose data.
 _UNREADABLE = ".heic .heif .avif .jxl .jp2 .svg .psd .dng .cr2 .cr3 .nef .arw .dcm"
@@ -30,7 +25,8 @@ def images(
 
     Each image is turned upright, laid on white if it is transparent, cropped to its central square
     and scaled. Hidden files, files that are not images, and folders that merely wrap all the
-    classes are ignored.
+    classes are ignored. Images of more than 8 bits share one scale: that of the fewest of 8, 10,
+    12, 14, 16 and so on bits that hold their largest value.
 
     Args:
         source: A folder, or a zip or tar archive of one.
@@ -42,12 +38,19 @@ def images(
     >>> images("photos.zip", size=32).names  # doctest: +SKIP
     ('cats', 'dogs', 'owls')
     """
+    return images_and_top(source, size, channels, depth)[0]
+
+
+def images_and_top(
+    source: str | os.PathLike[str], size: int, channels: int, depth: int | None
+) -> tuple[Classes, int | None]:
+    """`images`, and the value that stands for white in those that have more than 8 bits."""
     whole_number(size, "size", least=1)
     if whole_number(channels, "channels") not in (1, 3):
         raise ValueError(f"`channels` is {channels}. Pass 3 for RGB, or 1 for grey.")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"`source` is {source!r}, but it must be a path. For arrays, use `group`.")
-    path = Path(source).expanduser()
+    path = local_path(source, "source")
     if not path.exists():
         raise FileNotFoundError(
             f"{path} does not exist. Pass a folder with a sub-folder per class."
@@ -61,12 +64,9 @@ def images(
                 f"the limit of {MOST_LOADED_BYTES / 2**30:g} GiB. Lower `size`, or use fewer."
             )
         order = sorted(files, key=lambda file: (labels[file], _bare(file).with_suffix(""), file))
-        rows = {file: row for row, file in enumerate(order)}
-        pixels = np.empty((len(files), size, size, channels), np.float32)
-        for file in files:
-            pixels[rows[file]] = _decode(path, file, found[file], size, channels)
+        pixels, top = decoded(path, {file: found[file] for file in files}, order, size, channels)
     counts = collections.Counter(labels[file] for file in order)
-    return Classes(jnp.asarray(pixels), tuple(counts), tuple(counts.values()))
+    return Classes(jnp.asarray(pixels), tuple(counts), tuple(counts.values())), top
 
 
 def _bare(file: PurePosixPath) -> PurePosixPath:
@@ -102,36 +102,3 @@ def _labels(
             f"to 1 for {parts[0]!r} or {len(parts)} for {'/'.join(parts)!r}, or pass a sub-folder."
         )
     return {file: "/".join(parts[:levels_wanted]) for file, parts in folders.items()}
-
-
-def _decode(
-    source: Path, file: PurePosixPath, opener: Opener, size: int, channels: int
-) -> np.ndarray:
-    from PIL import Image, ImageOps
-
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image: Image.Image = Image.open(
-                io.BytesIO(read(opener, MOST_FILE_BYTES)), "r", _FORMATS
-            )
-        if image.width * image.height > MOST_PIXELS:
-            raise ValueError(
-                f"it has {image.width}x{image.height} pixels, past the limit of {MOST_PIXELS:,}"
-            )
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these to 8 bits, not scale them
-            values = np.asarray(image) / (1 if image.mode == "F" else 65535)
-            if not 0 <= values.min() <= values.max() <= 1:
-                raise ValueError("its values are neither 16-bit nor from 0 to 1")
-            image = Image.fromarray((255 * values).round().astype(np.uint8))
-        if image.has_transparency_data:
-            paper = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(paper, image.convert("RGBA"))
-        image = image.convert("RGB" if channels == 3 else "L")
-        image = ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS)
-    except Exception as error:  # zipfile, zlib and Pillow each have errors of their own
-        reason = "it is no image" if isinstance(error, Image.UnidentifiedImageError) else error
-        raise ValueError(
-            f"In {source}, {file} cannot be loaded: {reason}. Replace, shrink or remove it."
-        ) from error
-    return np.asarray(image, np.float32).reshape(size, size, channels) / 255

@@ -12,6 +12,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
+from metagrad._checks import local_path
+
 Row: TypeAlias = dict[str, Any]
 
 _MOST_BYTES, _MOST_ROWS = 2**30, 10**6
@@ -75,7 +77,7 @@ def texts(path: str | os.PathLike[str]) -> Texts:
     ...     texts(path)
     Texts(text=['Good, really'], label=['1'])
     """
-    path = Path(path).expanduser()
+    path = local_path(path, "path")
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {path}. Check its name and folder.")
     if path.stat().st_size > _MOST_BYTES:

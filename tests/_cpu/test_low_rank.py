@@ -6,8 +6,9 @@ import optax
 import pytest
 
 import metagrad as mg
-from tests.support import assert_close, dot, finite_difference, random_like
+from tests.support import assert_close, dot, finite_difference, random_like, temp_bytes
 
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rewrite for the CPU")
 SHAPES = {"first": (96, 80), "tied": (80, 80), "head": (80, 3)}
 
 
@@ -77,15 +78,15 @@ def test_first_order_steps_stay_first_order():
         assert_close(tuned, gradient(meta))
 
 
+@pytest.mark.usefixtures("optimised")
 def test_no_task_has_a_kernel_of_its_own():
     total, meta = meta_loss(plain, optax.sgd, 3)
 
-    def text():
-        return jax.jit(jax.grad(total)).trace(meta).lower(lowering_platforms=("cpu",)).as_text()
-
-    assert "3x96x80" not in text()
+    meta["data"] = jnp.zeros((50, 4, 2, 96))
+    kernels = 50 * meta["params"]["first"].nbytes
+    assert temp_bytes(jax.grad(total), meta) < kernels
     with mg.config.tuning(False):
-        assert "3x96x80" in text()
+        assert temp_bytes(jax.grad(total), meta) > 3 * kernels
 
 
 @pytest.mark.parametrize(("model", "optimizer"), [(plain, optax.adam), (penalised, optax.sgd)])

@@ -19,6 +19,7 @@ from metagrad._rules import obstacles
 from metagrad._rules.exact import trace_exact
 from metagrad._rules.mixed_mode import mixed_mode_gradient, with_checkpointed_scans
 from metagrad._rules.skipped import with_zeros_kept
+from metagrad.config import heeds_cost_options
 
 MixedMode: TypeAlias = bool | Literal["auto"]
 # From `loss(frozen, active)` and those two, its result and its gradient by `active`.
@@ -60,6 +61,8 @@ def for_evaluation(loss: Program, mixed_mode: MixedMode) -> Program:
 
 
 def _mixes_modes(loss: Program, mixed_mode: MixedMode) -> bool:
+    if not heeds_cost_options():
+        return False
     if mixed_mode != "auto":
         return bool(mixed_mode) and loss.allows(Change.MIX_MODES)
     # It saves only what lies within blocks.

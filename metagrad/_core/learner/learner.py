@@ -27,7 +27,7 @@ from metagrad._core.learner.trainable import Trainable, partition_trainable, req
 from metagrad._core.state import Context, Info, Loss, State
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.arrays import varying_like
-from metagrad._jaxpr.closures import jit_with_closure
+from metagrad._jaxpr.closures import ClosureJit
 from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.traits import Trait
 from metagrad._rules.exact import trace_exact
@@ -40,7 +40,7 @@ class Learner:
     """A loss and an optimizer, as pure functions of a `State`.
 
     Meta-parameters reach either of them by closure, so build the Learner inside the function
-    that you differentiate.
+    that you differentiate. One that is kept is traced again when a variable that it reads changes.
 
     Args:
         loss: `loss(params, batch, ctx)`, which returns a scalar or a `Loss`.
@@ -90,8 +90,8 @@ class Learner:
         self._first_order = first_order
         self._mixed_mode = mixed_mode
         self._microbatches = whole_number(microbatches, "microbatches", least=1)
-        self._compiled_update = jit_with_closure(self._update)
-        self._compiled_measure = jit_with_closure(self._measure)
+        self._compiled_update = ClosureJit(self._update, (loss, self._optimizer))
+        self._compiled_measure = ClosureJit(self._measure, loss)
 
     def init(
         self,

@@ -4,15 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Literal
 
+import jax
 from jax.sharding import Mesh
 
 from metagrad._checks import PyTree, leading_length, require_function, whole_number
 from metagrad._core.tasks.chunks import map_in_chunks
 from metagrad._core.tasks.devices import Axes, find_cores, find_devices
 from metagrad._core.tasks.ragged import Ragged, join, require_not_nested
-from metagrad._jaxpr.arrays import row_shapes
+from metagrad._jaxpr.arrays import is_sharded, row_shapes
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import trace
+from metagrad.config import heeds_cost_options
 
 
 def map_tasks(
@@ -50,6 +52,10 @@ def map_tasks(
     if isinstance(chunk, str) and chunk != "auto":
         raise ValueError(f'`chunk` is {chunk!r}. Pass "auto" or a number of tasks.')
     size = None if isinstance(chunk, str) else whole_number(chunk, "chunk", least=1)
+    if not heeds_cost_options():
+        if axis is None and not any(map(is_sharded, jax.tree.leaves(tasks))):
+            mesh = None
+        size = max(1, count)
     traced = functools.cache(lambda: trace(fn, row_shapes(tasks)))
     devices = find_devices(mesh, axis, tasks, traced)
     if devices is None and size is None:

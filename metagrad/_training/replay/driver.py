@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metagrad._checks import PyTree, require_function, spell_bytes
+from metagrad._checks import PyTree, local_path, require_function, spell_bytes
 from metagrad._core.loop.feeds import Feed
 from metagrad._core.loop.loop import Leaves, Loop, Step, prepare
 from metagrad._jaxpr.memory import return_freed_memory
-from metagrad._training import console, identity, records, storage
+from metagrad._training import console, identity, records
 from metagrad._training.arrays import checksum, spans_hosts
 from metagrad._training.hosts import Hosts
 from metagrad._training.manifest import another_run
@@ -107,7 +107,7 @@ class Options:
     def __init__(
         self, directory: Any, checkpoints: budget.Budget, progress: bool, group: budget.Budget
     ) -> None:
-        self.path = None if directory is None else storage.local_path(directory)
+        self.path = None if directory is None else local_path(directory, "directory")
         self.slots = budget.checked(checkpoints, "checkpoints")
         self.group = budget.checked(group, "group")
         self.progress = progress and jax.process_index() == 0

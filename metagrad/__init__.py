@@ -14,7 +14,8 @@ from metagrad import (
     plot,
     solvers,
 )
-from metagrad._core.implicit import implicit
+from metagrad._core.implicit.minimum import implicit
+from metagrad._core.implicit.roots import fixed_point, root
 from metagrad._core.learner.learner import Learner
 from metagrad._core.loop.feeds import Feed, each, repeat, stream
 from metagrad._core.loop.unroll import unroll
@@ -25,6 +26,7 @@ from metagrad._core.tasks.ragged import Ragged, ragged
 from metagrad._training.fit import fit
 from metagrad._training.load import load
 from metagrad._training.replay.driver import replay
+from metagrad._tune.driver import Tuned, tune
 
 __all__ = [
     "Context",
@@ -35,6 +37,7 @@ __all__ = [
     "Plan",
     "Ragged",
     "State",
+    "Tuned",
     "attribution",
     "config",
     "data",
@@ -43,6 +46,7 @@ __all__ = [
     "es",
     "fewshot",
     "fit",
+    "fixed_point",
     "forward",
     "hooks",
     "implicit",
@@ -55,7 +59,9 @@ __all__ = [
     "ragged",
     "repeat",
     "replay",
+    "root",
     "solvers",
     "stream",
+    "tune",
     "unroll",
 ]

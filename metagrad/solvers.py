@@ -1,5 +1,6 @@
-"""Linear solvers for `implicit`. A solver is any function `(matvec, b) -> x` on trees.
+"""Linear solvers for `implicit` and `root`. A solver is any function `(matvec, b) -> x` on trees.
 
+`H` is a Hessian, or for `root` a Jacobian, which `cg` and `minres` suit only if it is symmetric.
 Each one here solves `(H + damping * I) x = b`, then measures the true relative residual
 `|b - (H + damping * I) x| / |b|`. If that exceeds `rtol` by more than rounding explains, it issues
 a `ConvergenceWarning`, also from inside jit and vmap. `rtol=None` turns the warning off.
@@ -22,7 +23,7 @@ from metagrad._checks import PyTree, require_positive, whole_number
 from metagrad._rules.alarm import call_host_if_any
 from metagrad._vectors import at_unit_scale, dot, norm
 
-__all__ = ["ConvergenceWarning", "cg", "dense", "minres", "neumann"]
+__all__ = ["ConvergenceWarning", "cg", "dense", "gmres", "minres", "neumann"]
 
 Matvec: TypeAlias = Callable[[PyTree], PyTree]
 Solver: TypeAlias = Callable[[Matvec, PyTree], PyTree]
@@ -92,6 +93,42 @@ def minres(max_steps: int = 100, *, damping: ArrayLike = 0.0, rtol: float | None
     return _checked("minres", method, damping, rtol, remedy)
 
 
+def gmres(
+    max_steps: int = 300, *, restart: int = 30, damping: ArrayLike = 0.0, rtol: float | None = 1e-5
+) -> Solver:
+    """GMRES (Saad and Schultz, 1986), for a matrix that need not be symmetric.
+
+    It stores `restart` vectors, and starts afresh after as many steps. The other arguments are
+    those of `cg`.
+
+    >>> x = gmres()(lambda v: jnp.array([[0.0, 2.0], [-4.0, 0.0]]) @ v, jnp.ones(2))
+    >>> [round(entry, 3) for entry in x.tolist()]
+    [-0.25, 0.5]
+    """
+    max_steps = whole_number(max_steps, "max_steps", least=1)
+    restart = min(max_steps, whole_number(restart, "restart", least=1))
+
+    def method(matvec: Matvec, b: PyTree) -> PyTree:
+        # JAX's thresholds suit a matrix of about unit size.
+        gain = norm(matvec(b)) / norm(b)
+        shrink = jnp.where(gain > 0, 1 / gain, 1)
+        x, _ = jax.scipy.sparse.linalg.gmres(
+            lambda vector: tree.scale(shrink, matvec(vector)),
+            b,
+            tol=_aim(rtol, b),
+            restart=restart,
+            maxiter=-(-max_steps // min(restart, tree.size(b))),
+            solve_method="incremental",
+        )
+        return tree.scale(shrink, x)
+
+    remedy = (
+        f"Raise `restart` from {restart} and `max_steps` from {max_steps}. If the matrix is close "
+        "to singular, the solution may not be the only one nearby: regularise, or add `damping`."
+    )
+    return _checked("gmres", method, damping, rtol, remedy)
+
+
 def neumann(
     steps: int, *, step_size: ArrayLike, damping: ArrayLike = 0.0, rtol: float | None = 1.0
 ) -> Solver:
@@ -124,7 +161,7 @@ def neumann(
 
 
 def dense(*, damping: ArrayLike = 0.0, rtol: float | None = 1e-5) -> Solver:
-    """Build the whole Hessian and factorise it. For up to a few thousand parameters.
+    """Build the whole matrix and factorise it. For up to a few thousand parameters.
 
     >>> dense()(lambda v: jnp.array([2.0, -4.0]) * v, jnp.ones(2)).tolist()
     [0.5, -0.25]

@@ -15,7 +15,7 @@ from metagrad import data, fewshot, plot
 from metagrad._checks import PyTree
 from metagrad._cli import networks, recipes, results
 from metagrad._cli.recipes import Recipe
-from metagrad._cli.training import Experiment, Run, meta_train
+from metagrad._cli.training import Experiment, Run, meta_train, saved_run
 from metagrad.data._classes import as_classes
 
 STEPS = {"fc": 20_000, "conv": 1000}
@@ -55,7 +55,11 @@ def images(
         )
     splits = data.split(classes, test=test, validation=test * problem.validate)
     checksum = zlib.crc32(np.asarray(classes.examples).data)
-    return _classify(recipe, run, problem, splits, {"command": "images", "pixels": checksum})
+    settings = {"command": "images", "pixels": checksum}
+    saved = saved_run(run.out)
+    if not saved.get("step") or "size" in saved.get("settings", ()):  # a format 1 run has none
+        settings["size"] = size
+    return _classify(recipe, run, problem, splits, settings)
 
 
 def prepare(recipe: Recipe, problem: Problem, splits: data.Splits, *, rotate: bool) -> Experiment:
@@ -65,11 +69,12 @@ def prepare(recipe: Recipe, problem: Problem, splits: data.Splits, *, rotate: bo
     ways, shots, queries = problem.ways, problem.shots, problem.queries or problem.shots
     episodes = functools.partial(data.episodes, ways=ways, queries=queries, rotate=rotate)
     spare = min(_REPTILE_SHOTS, min(train.counts) - queries) if recipe.method == "reptile" else 0
-    model = networks.fully_connected if problem.network == "fc" else networks.convolutional
-    outputs = _EMBEDDING if recipe.method == "protonet" else ways
+    model = networks.CLASSIFIERS[problem.network]
     experiment = Experiment(
         method=recipes.build(recipe, model, optax.softmax_cross_entropy_with_integer_labels, ways),
-        init=functools.partial(_init, problem.network, train.examples.shape[1:], outputs),
+        init=functools.partial(
+            init, problem.network, recipe.method, train.examples.shape[1:], ways
+        ),
         sample=lambda key: episodes(key, train, recipe.tasks, shots=max(shots, spare)),
         sample_unseen=lambda key, tasks: episodes(key, unseen, tasks, shots=shots),
     )
@@ -86,10 +91,14 @@ def _classify(
     settings = (
         settings | dataclasses.asdict(problem) | {"queries": problem.queries or problem.shots}
     )
-    trained, losses = meta_train(experiment, recipe, run, STEPS[problem.network], settings)
+    trained, losses = meta_train(
+        experiment, recipe, run, STEPS[problem.network], settings, keeps_best=problem.validate
+    )
     feed = experiment.held_out(run.episodes, run.seed)
     score = fewshot.evaluate(method, trained, feed, steps=recipe.test_steps)
     metrics = {f"{split}_accuracy": score.accuracy, f"{split}_accuracy_ci95": score.accuracy_ci95}
+    if best := saved_run(run.out).get("best"):
+        metrics["best_step"] = best["step"]
     results.write_metrics(run, recipe, metrics | settings)
 
     def example(trained: PyTree, tasks: data.Task) -> tuple[PyTree, PyTree]:
@@ -108,7 +117,9 @@ def _classify(
     return f"{problem.ways}-way {problem.shots}-shot on {split} classes: {score}."
 
 
-def _init(network: str, image: tuple[int, ...], outputs: int, key: jax.Array) -> PyTree:
+def init(network: str, method: str, image: tuple[int, ...], ways: int, key: jax.Array) -> PyTree:
+    """A classifier's first parameters."""
+    outputs = _EMBEDDING if method == "protonet" else ways
     if network == "conv":
         return networks.init_layers(key, [image[-1], 64, 64, 64, 64, outputs], window=(3, 3))
     return networks.init_layers(key, [int(np.prod(image)), 256, 128, 64, 64, outputs], draw=_SMALL)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from metagrad._cli import classify, pretrained, recipes, sinusoid
+from metagrad._checks import local_path
+from metagrad._cli import classify, predict, pretrained, recipes, sinusoid
 from metagrad._cli.training import Run
 
 _LARGEST_INT = 2**31 - 1
@@ -19,9 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that `argv` names, and return the exit status."""
     flags = vars(_parser().parse_args(argv))
     command = flags.pop("command")
-    out = flags["out"] = (flags["out"] or _default_out(command, flags)).expanduser()
     unsupported = (TypeError,) if command in _ON_TEXT else ()  # an operation of the user's model
     try:
+        if command == "predict":
+            for line in predict.predict(**flags):
+                print(line)
+            return 0
+        out = flags["out"] = (flags["out"] or _default_out(command, flags)).expanduser()
+        local_path(out, "--out")
         if command in _ON_TEXT:
             print(_ON_TEXT[command](**flags))
         else:
@@ -82,10 +88,17 @@ def _parser() -> argparse.ArgumentParser:
     flag = add("images", "Classify new classes of your own images from a few examples of each.")
     flag("folder", type=Path, help="a folder, zip or tar archive with a sub-folder per class")
     _number(flag, "--size", 1, 28, "the side that images are scaled to")
-    _number(
-        flag, "--depth", 1, None, "how many levels of folders name a class, if there are several"
-    )
+    levels = "how many levels of folders name a class, if there are several"
+    _number(flag, "--depth", 1, None, levels)
     _add_classifying(flag, "conv", 1000)
+
+    flag = add("predict", "Classify images with a trained run, from a few examples of each class.")
+    flag("run_dir", type=Path, metavar="RUN_DIR", help="the --out of `images` or `omniglot`")
+    where = "a folder or archive with a sub-folder of examples per class"
+    flag("--support", type=Path, required=True, metavar="FOLDER", help=where)
+    flag("images", type=Path, nargs="+", metavar="IMAGE", help="the images to classify")
+    _number(flag, "--size", 1, None, "the --size of training, for a run that does not say it")
+    _number(flag, "--depth", 1, None, levels)
 
     flag = add("attribute", "Score how much each training row helps or harms each query.")
     _add_finetuning(flag)
@@ -119,7 +132,11 @@ def _add_classifying(flag: Callable[..., Any], network: str, episodes: int) -> N
     _number(flag, "--ways", 2, 5, "classes per task")
     _number(flag, "--shots", 1, 1, "support images per class")
     _number(flag, "--queries", 1, None, "query images per class (as many as --shots)")
-    flag("--validate", action="store_true", help="score on held-out training classes, for tuning")
+    flag(
+        "--validate",
+        action="store_true",
+        help="score on held-out training classes, and keep the best",
+    )
     steps = ", ".join(f"{steps} for {name}" for name, steps in classify.STEPS.items())
     _add_common(flag, recipes.CLASSIFICATION, steps, episodes)
 

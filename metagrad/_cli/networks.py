@@ -36,21 +36,21 @@ def mlp(params: PyTree, x: jax.Array) -> jax.Array:
     return _dense(params["head"], x)
 
 
-def convolutional(params: PyTree, x: jax.Array) -> jax.Array:
+def convolutional(params: PyTree, x: jax.Array, known: int | None = None) -> jax.Array:
     """Blocks of strided convolution, batch norm and ReLU, then a mean and a dense layer."""
     for layer in params["body"]:
         x = lax.conv_general_dilated(
             x, layer["kernel"], (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
         )
-        x = _normalise_and_rectify(x, layer["bias"])
+        x = _normalise_and_rectify(x, layer["bias"], known)
     return _dense(params["head"], x.mean(axis=(1, 2)))
 
 
-def fully_connected(params: PyTree, x: jax.Array) -> jax.Array:
+def fully_connected(params: PyTree, x: jax.Array, known: int | None = None) -> jax.Array:
     """Blocks of dense layer, batch norm and ReLU, then a dense layer."""
     x = lax.collapse(x, 1)
     for layer in params["body"]:
-        x = _normalise_and_rectify(x @ layer["kernel"], layer["bias"])
+        x = _normalise_and_rectify(x @ layer["kernel"], layer["bias"], known)
     return _dense(params["head"], x)
 
 
@@ -63,9 +63,16 @@ def _dense(layer: PyTree, x: jax.Array) -> jax.Array:
     return x @ layer["kernel"] + layer["bias"][None]
 
 
-def _normalise_and_rectify(x: jax.Array, bias: jax.Array) -> jax.Array:
-    """Batch norm with the statistics of the batch at hand, also when testing, as in the paper."""
+def _normalise_and_rectify(x: jax.Array, bias: jax.Array, known: int | None) -> jax.Array:
+    """Batch norm with the statistics of the first `known` rows, or as in the paper of all rows."""
     batch_axes = tuple(range(x.ndim - 1))
-    x = x - x.mean(batch_axes, keepdims=True)
-    x = x * lax.rsqrt(jnp.square(x).mean(batch_axes, keepdims=True) + 1e-3)
+
+    def mean(values: jax.Array) -> jax.Array:
+        return (values if known is None else values[:known]).mean(batch_axes, keepdims=True)
+
+    x = x - mean(x)
+    x = x * lax.rsqrt(mean(jnp.square(x)) + 1e-3)
     return jax.nn.relu(x + jnp.expand_dims(bias, batch_axes))
+
+
+CLASSIFIERS = {"fc": fully_connected, "conv": convolutional}

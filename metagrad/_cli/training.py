@@ -1,6 +1,7 @@
 """Meta-train with Adam, and keep a running average of the meta-parameters."""
 
 import dataclasses
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ import metagrad as mg
 from metagrad import data, fewshot
 from metagrad._checks import PyTree
 from metagrad._cli.recipes import Recipe
+
+_WATCHED_EPISODES = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,15 +62,40 @@ class Experiment:
         return mg.each(keys, lambda key: self.sample_unseen(key, size))
 
 
+def saved_run(folder: Path) -> dict[str, Any]:
+    """What `run.json` says of the run in `folder`. Nothing, if there is none that can be read."""
+    try:
+        return dict(json.loads((folder / "run.json").read_bytes()))
+    except (OSError, TypeError, ValueError):
+        return {}
+
+
 def meta_train(
-    experiment: Experiment, recipe: Recipe, run: Run, default_steps: int, settings: dict[str, Any]
+    experiment: Experiment,
+    recipe: Recipe,
+    run: Run,
+    default_steps: int,
+    settings: dict[str, Any],
+    *,
+    keeps_best: bool = False,
 ) -> tuple[mg.State, jax.Array]:
     """Return the state with the averaged meta-parameters, and the loss at every step."""
     trained_by = {k: v for k, v in dataclasses.asdict(recipe).items() if k != "test_steps"}
+    watching: dict[str, Any] = {}
+    if keeps_best:
+        feed = experiment.held_out(min(run.episodes, _WATCHED_EPISODES), run.seed + 1)
+
+        def validate(steps_done: int, both: tuple[mg.State, PyTree], _: Any) -> dict[str, float]:
+            averaged = both[0].replace(params=both[1])
+            score = fewshot.evaluate(experiment.method, averaged, feed, steps=recipe.test_steps)
+            return {"validation_error": 1 - (score.accuracy or 0)}
+
+        watching = {"callback": validate, "best": "validation_error"}
     (state, average), history = mg.fit(
         *experiment.training(optax.adam(recipe.outer_rate), run.steps or default_steps, run.seed),
         directory=run.out,
         save_every=run.save_every,
         settings=settings | trained_by | {"seed": run.seed},
+        **watching,
     )
     return state.replace(params=average), history.loss

@@ -97,6 +97,18 @@ class CheckManifest(Manifest):
     measured: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass(frozen=True)
+class TuneManifest(Manifest):
+    """Which search `tune` keeps, and how far it has come."""
+
+    NAME, FORMAT, WRITER = "tune.json", 1, "tune"
+
+    types: list[list[str]] = dataclasses.field(default_factory=list)
+    space: int = 0  # a checksum of the first guesses and the bounds
+    programs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    runs: int = 0
+
+
 def damaged(folder: Path, fault: str) -> ValueError:
     """The error for a directory that cannot be resumed."""
     return ValueError(

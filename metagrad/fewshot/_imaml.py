@@ -5,7 +5,7 @@ from jax import lax
 
 from metagrad import solvers
 from metagrad._checks import PyTree, require_positive
-from metagrad._core.implicit import implicit
+from metagrad._core.implicit.minimum import implicit
 from metagrad._core.learner.learner import Learner
 from metagrad._core.state import Context, Loss, State
 from metagrad.data import Task

@@ -1,7 +1,7 @@
 """Figures. Each function draws on the axes that it is given, or on new ones, and returns them."""
 
 from metagrad.plot._learning import adaptation, episode, images, learning_curve
-from metagrad.plot._reports import gradient_check, smoothness, trajectory
+from metagrad.plot._reports import gradient_check, smoothness, trajectory, tuning
 
 __all__ = [
     "adaptation",
@@ -11,4 +11,5 @@ __all__ = [
     "learning_curve",
     "smoothness",
     "trajectory",
+    "tuning",
 ]

@@ -1,4 +1,4 @@
-"""Figures of what `diagnostics` found."""
+"""Figures of what `diagnostics` and `tune` found."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from metagrad._tune.driver import Tuned
 from metagrad.diagnostics import GradientCheck, Smoothness, Trajectory
 from metagrad.plot._axes import given_or_new
 
@@ -27,7 +28,7 @@ def trajectory(report: Trajectory, ax: Axes | None = None, *, label: str | None 
     >>> trajectory(report, Figure().subplots()).get_yscale()
     'log'
     """
-    ax = _axes(ax, report, Trajectory, "trajectory")
+    ax = _axes(ax, report, Trajectory, "diagnostics.trajectory")
     shown = np.where(np.isfinite(report.norms) & (report.norms > 0), report.norms, np.nan)
     (line,) = ax.plot(shown, label=label)
     if found := report.nonfinite:
@@ -52,7 +53,7 @@ def smoothness(report: Smoothness, ax: Axes | None = None, *, label: str | None 
     >>> smoothness(report, Figure().subplots()).get_xlabel()
     'step length'
     """
-    ax = _axes(ax, report, Smoothness, "smoothness")
+    ax = _axes(ax, report, Smoothness, "diagnostics.smoothness")
     if not ax.patches:
         ax.axhspan(0.5, 1.5, color="0.9", zorder=0)
     low, high = -1.0, 2.5  # ratios beyond these are drawn at the edge
@@ -75,7 +76,7 @@ def gradient_check(report: GradientCheck, ax: Axes | None = None) -> Axes:
     >>> gradient_check(report, Figure().subplots()).get_yticklabels()[0].get_text()
     'meta/lr'
     """
-    ax = _axes(ax, report, GradientCheck, "check_gradient")
+    ax = _axes(ax, report, GradientCheck, "diagnostics.check_gradient")
     leaves = list(dict.fromkeys(row.leaf for row in report.directions))
     for place, leaf in enumerate(leaves):
         rows = [row for row in report.directions if row.leaf == leaf]
@@ -98,10 +99,36 @@ def gradient_check(report: GradientCheck, ax: Axes | None = None) -> Axes:
     return ax
 
 
+def tuning(result: Tuned, ax: Axes | None = None, *, label: str | None = None) -> Axes:
+    """Each run's value, and the best so far. A cross at the top is a run far worse, or not finite.
+
+    >>> import metagrad as mg
+    >>> from matplotlib.figure import Figure
+    >>> result = mg.tune(lambda x: (x - 3) ** 2, 1.0, progress=False)
+    >>> tuning(result, Figure().subplots()).get_xlabel()
+    'run'
+    """
+    ax = _axes(ax, result, Tuned, "tune")
+    values = np.array([run.value for run in result.history])
+    values[~np.isfinite(values)] = np.nan
+    runs, best = np.arange(1, len(values) + 1), np.fmin.accumulate(values)
+    top = max(np.nanmax(best), np.nanmedian(values))
+    is_shown = values <= 2 * top - result.value
+    (line,) = ax.step(runs, best, where="post", label=label)
+    ax.plot(runs[is_shown], values[is_shown], "o", color=line.get_color(), markersize=4)
+    edge = {"transform": ax.get_xaxis_transform(), "clip_on": False, "color": line.get_color()}
+    ax.plot(runs[~is_shown], np.ones((~is_shown).sum()), "x", **edge)
+    ax.set(xlabel="run", ylabel="value", xlim=(0.5, max(ax.get_xlim()[1], len(runs) + 0.5)))
+    ax.locator_params("x", integer=True)
+    if label:
+        ax.legend()
+    return ax
+
+
 def _axes(ax: Axes | None, report: object, kind: type, maker: str) -> Axes:
     if not isinstance(report, kind):
         raise TypeError(
             f"`report` is a {type(report).__name__}, but it must be a {kind.__name__}. "
-            f"Pass what `diagnostics.{maker}` returns."
+            f"Pass what `{maker}` returns."
         )
     return given_or_new(ax)

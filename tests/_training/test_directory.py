@@ -16,7 +16,6 @@ import pytest
 
 import metagrad as mg
 from metagrad._training import storage
-from metagrad._training.arrays import plain
 from metagrad._training.blocks import Blocks
 from tests._training.runs import assert_identical, contents, noisy_run
 from tests.support import assert_close
@@ -201,7 +200,7 @@ def test_every_kind_of_leaf_comes_back(tmp_path, empty):
     ("changes", "message"),
     [
         ({"width": (2,)}, r"state/params/w was float64\[3\] and is now float64\[3, 2\]"),
-        ({"rate": 0.101}, "first step's state/params"),
+        ({"rate": 0.101}, r"other numbers \(.*0.101"),
         ({"start": 0.1}, "initial state/params"),
         ({"seed": 1}, "initial state/key"),
         ({"data_seed": 2}, "the feed"),
@@ -216,19 +215,62 @@ def test_other_settings_are_refused(saved):
     assert_refused(saved, noisy_run(), "name was first and is now second", name="second")
 
 
-def test_a_schedule_that_parts_later_is_refused(tmp_path):
-    def run(peak):
-        rate = optax.linear_schedule(0.0, peak, 10)
-        learner = mg.Learner(lambda w, x, ctx: (w - x) ** 2, optax.sgd(rate))
-        return learner.step, learner.init(0.0), mg.repeat(1.0, 4)
+def scheduled(peak=0.1, decay=1e-4, table=None, power=2):
+    """Neither its first nor its last step shows any of these settings."""
+    rate = optax.warmup_cosine_decay_schedule(0, peak, 2, 7)
+    table = np.ones(8) if table is None else table
+    learner = mg.Learner(
+        lambda w, row, ctx: (w - jnp.asarray(table)[row]) ** power,
+        optax.adamw(rate, weight_decay=decay),
+    )
+    return learner.step, learner.init(0.0), mg.each(np.arange(8))
 
-    fit(run(0.1), tmp_path, settings={"name": "first"})
-    assert_refused(tmp_path, run(0.2), "latest step's state/params")
+
+def test_any_change_of_the_program_is_refused_by_name(tmp_path):
+    fit(scheduled(), tmp_path, settings={"name": "first"})
+    for changes, message in [
+        ({"peak": 0.1000001}, "schedule or the loss has other numbers"),
+        ({"decay": 2e-4}, r"0.0002 in place of 0.0001"),
+        ({"table": np.ones(8) + (np.arange(8) == 4)}, r"float64\[8\] that the run closes over"),
+        ({"power": 4}, "the optimizer, the schedule or the loss"),
+    ]:
+        assert_refused(tmp_path, scheduled(**changes), message)
+    with jax.default_matmul_precision("highest"):
+        assert_refused(tmp_path, scheduled(peak=0.2), "other numbers")
 
 
-def test_rounding_is_no_other_setting(saved, expected):
-    resumed = fit(noisy_run(rate=0.1 * (1 + 1e-6)), saved, settings={"name": "first"})
-    assert_close(plain(resumed), plain(expected), rtol=1e-4)
+def test_precision_and_cost_options_make_no_other_run(tmp_path):
+    def run(steps, **costs):
+        def loss(w, x, ctx):
+            inner = mg.Learner(lambda w, x, ctx: jnp.sin(x @ w), optax.sgd(0.1))
+
+            def adapted(x):
+                return mg.unroll(inner.step, inner.init(w), mg.repeat(x, 4), **costs)[0]
+
+            return mg.map_tasks(lambda x: adapted(x).params @ x, x, chunk=1 + len(costs)).sum()
+
+        outer = mg.Learner(loss, optax.sgd(0.1))
+        return outer.step, outer.init(np.ones(2)), mg.repeat(np.eye(2), steps)
+
+    fit(run(2), tmp_path)
+    with jax.default_matmul_precision("highest"), mg.config.tuning(False):
+        resumed = fit(run(4, checkpoints=2), tmp_path)
+    assert_close(resumed, fit(run(4), None))
+
+
+@pytest.mark.parametrize("name", ["hidden=[64, 64]", "a b*?#%20", "猫 é"])
+def test_any_name_of_a_folder(tmp_path, name, expected):
+    fit(noisy_run(steps=4), tmp_path / name / "run")
+    assert_identical(fit(noisy_run(), tmp_path / name / "run"), expected)
+
+
+@pytest.mark.parametrize("url", ["gs://bucket/run", Path("s3://bucket/run"), "file:///run"])
+def test_a_url_is_no_folder(url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for call in (lambda: fit(noisy_run(), url), lambda: mg.load(url), lambda: mg.data.images(url)):
+        with pytest.raises(ValueError, match="URL"):
+            call()
+    assert not os.listdir()
 
 
 def test_a_device_that_does_not_repeat_itself_still_resumes(tmp_path):
@@ -248,8 +290,9 @@ def test_a_device_that_does_not_repeat_itself_still_resumes(tmp_path):
 
 def test_under_other_software_a_difference_only_warns(saved):
     edit_manifest(saved, environment=None)
+    assert_refused(saved, noisy_run(rate=0.101), "other numbers")  # which no upgrade explains
     with pytest.warns(UserWarning, match="other software"):
-        state, _ = fit(noisy_run(rate=0.101), saved, settings={"name": "first"})
+        state, _ = fit(noisy_run(seed=1), saved, settings={"name": "first"})
     assert state.step == 12
 
 
@@ -264,8 +307,8 @@ def test_damage_to_any_file_is_refused(saved):
         path.write_bytes(good)
     edit_manifest(saved, step=4)
     assert_refused(saved, run, "damaged")
-    edit_manifest(saved, format=2)
-    assert_refused(saved, run, "format 2.*Upgrade")
+    edit_manifest(saved, format=3)
+    assert_refused(saved, run, "format 3.*Upgrade")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
@@ -274,7 +317,7 @@ def test_one_run_at_a_time(tmp_path):
         fit(noisy_run(), tmp_path, callback=lambda *_: fit(noisy_run(), tmp_path))
 
 
-def format_1_run(steps):
+def sample_run(steps):
     learner = mg.Learner(lambda w, x, ctx: ((w - x) ** 2).sum() / 2, optax.sgd(0.25, momentum=0.5))
     state = learner.init(np.array([1.0, -2.0]), key=jax.random.key(7))
     return learner.step, state, mg.each(np.arange(float(steps)))
@@ -284,7 +327,7 @@ def test_format_1_keeps_opening(tmp_path):
     """Never rewrite format_1/, which holds the first 3 steps: users have runs like it."""
     directory = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "run")
     calls = []
-    state, outputs = fit(format_1_run(5), directory, callback=lambda done, *_: calls.append(done))
+    state, outputs = fit(sample_run(5), directory, callback=lambda done, *_: calls.append(done))
     w, velocity, losses = np.array([1.0, -2.0]), 0.0, []
     for x in range(5):
         losses.append(((w - x) ** 2).sum() / 2)

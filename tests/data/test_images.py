@@ -1,14 +1,17 @@
 import gzip
 import shutil
+import struct
+import tarfile
 import unicodedata
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from metagrad import data
-from metagrad.data import _archives, _images
+from metagrad.data import _archives, _images, _pixels
 
 NAMES = ("crème brûlée", "猫")
 PIXELS = np.random.default_rng(0).integers(256, size=(2, 3, 4, 4), dtype=np.uint8)
@@ -102,6 +105,31 @@ def ink_on_nothing(image):
     return ink
 
 
+def deep(bits, dtype=np.uint16):
+    return lambda image: Image.fromarray((np.asarray(image) / 255 * (2**bits - 1)).astype(dtype))
+
+
+def in_12_bit_colour(path):
+    """Pillow cannot write this."""
+    with Image.open(path) as image:
+        values = (np.asarray(image.convert("RGB")) / 255 * 4095).astype(">u2")
+    chunks = [
+        b"IHDR" + struct.pack(">2I5B", 4, 4, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in values)),
+        b"IEND",
+    ]
+    framed = (struct.pack(f">I{len(x)}sI", len(x) - 4, x, zlib.crc32(x)) for x in chunks)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+
+
+def a_tar_that_ends_in_a_zip(folder):
+    np.savez(folder.parent / "notes.npz", np.zeros(3))
+    with tarfile.open(folder.parent / "photos.tar", "w") as archive:
+        archive.add(folder, "photos")
+        archive.add(folder.parent / "notes.npz", "photos/notes.npz")
+    return folder.parent / "photos.tar"
+
+
 FORMS = {
     "clean": lambda folder: folder,
     "wrapped": lambda folder: folder.parent,
@@ -116,6 +144,13 @@ FORMS = {
     "palette": resave(lambda image: image.convert("P")),
     "cmyk": resave(lambda image: image.convert("CMYK"), ".tif"),
     "16 bits": resave(lambda image: Image.fromarray(np.asarray(image).astype(np.uint16) * 257)),
+    "10 bits": resave(deep(10)),
+    "12 bits": resave(deep(12), ".tif"),
+    "12-bit colour": each_image(in_12_bit_colour),
+    "int32": resave(deep(8, np.int32), ".tif"),
+    "int32 of 16 bits": resave(deep(16, np.int32), ".tif"),
+    "a large profile": resave(lambda image: image, icc_profile=bytes(2**21)),
+    "a tar that ends in a zip": a_tar_that_ends_in_a_zip,
     "transparent": resave(ink_on_nothing),
     "turned": turned_by_a_camera(),
     "old zip": zipped_by_an_old_tool,
@@ -142,6 +177,19 @@ def test_another_size_is_cropped_to_its_centre_and_scaled(folder):
     np.testing.assert_allclose(
         classes.examples[-1], np.broadcast_to([1, 0, 0], (4, 4, 3)), atol=0.02
     )
+
+
+def test_a_dark_image_stays_darker_than_the_others(folder):
+    Image.fromarray(np.full((4, 4), 200, np.uint16)).save(resave(deep(12))(folder) / "猫" / "z.png")
+    np.testing.assert_allclose(data.images(folder, size=4).examples[-1], 200 / 4095, atol=1 / 255)
+
+
+def test_a_corrupt_xz_archive_is_named(folder):
+    (folder / "z.bin").write_bytes(np.random.default_rng(0).bytes(2**16))
+    content = (path := folder.parent / archived("xztar")(folder)).read_bytes()
+    path.write_bytes(content[:40_000] + bytes(9) + content[40_009:])
+    with pytest.raises(ValueError, match="is not a whole"):
+        data.images(path)
 
 
 def test_nested_folders_need_a_depth(folder):
@@ -180,8 +228,8 @@ def test_a_cut_archive_is_named(folder, kind):
 @pytest.mark.parametrize(
     ("module", "limit", "words"),
     [
-        (_images, "MOST_PIXELS", r"\.png cannot be loaded: it has 4x4 pixels, past the limit"),
-        (_images, "MOST_FILE_BYTES", r"\.png cannot be loaded: it is past the limit"),
+        (_pixels, "MOST_PIXELS", r"\.png cannot be loaded: it has 4x4 pixels, past the limit"),
+        (_pixels, "MOST_FILE_BYTES", r"\.png cannot be loaded: it is past the limit"),
         (_images, "MOST_LOADED_BYTES", "6 images.*Lower `size`"),
         (_archives, "MOST_ARCHIVE_BYTES", r"photos\.zip is past the limit"),
         (_archives, "MOST_FILES", r"photos\.zip is past the limit of 10 files"),

@@ -3,28 +3,24 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from metagrad import solvers
 from metagrad._checks import (
     PyTree,
-    first_difference,
     real_scalar,
     require_function,
-    require_positive,
 )
-from metagrad._core.learner import gradients
+from metagrad._core.implicit.solving import guarded, require_solver, tied, tolerance, traced_for
+from metagrad._core.implicit.stationarity import warn_unless_stationary
 from metagrad._core.learner.trainable import Trainable, partition_trainable
 from metagrad._core.state import State
-from metagrad._core.stationarity import warn_unless_stationary
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.program import Program, trace
 from metagrad._rules import obstacles
 from metagrad._rules.exact import trace_exact
 from metagrad._rules.root import as_root
 from metagrad._trees import combine, partition_real
-from metagrad._vectors import at_unit_scale
 
 
 def implicit(
@@ -60,10 +56,8 @@ def implicit(
     """
     require_function(objective, "objective", "lambda params: scalar")
     solver = solvers.cg() if solver is None else solver
-    _require_solver(solver)
-    if rtol is not None:
-        require_positive(rtol, "rtol")
-    is_checked = rtol is not None and getattr(solver, "rtol", rtol) is not None
+    require_solver(solver)
+    rtol = tolerance(solver, rtol)
     if isinstance(params, State):
         raise TypeError(
             "`params` is a State, but only parameters are optimal. Pass `state.params`."
@@ -75,16 +69,10 @@ def implicit(
     def value(point: PyTree) -> jax.Array:
         return real_scalar(objective(combine(point, frozen)), "objective")
 
-    # An accelerator rounds the factors of a product by default, and a residual would stall there.
-    precision = jax.config.values["jax_default_matmul_precision"]
-    is_exact = getattr(solver, "rtol", 0) is not None
-    with jax.default_matmul_precision(precision or ("highest" if is_exact else None)):
-        program, point = gradients.traced_per_device(lambda point: trace_exact(value, point), point)
-
-    def differentiate(program: Program) -> PyTree:
-        return _as_minimum(program, point, solver, rtol if is_checked else None)
-
-    return combine(tuned(differentiate, program), frozen)
+    program, point = traced_for(solver, value, point)
+    return combine(
+        tuned(lambda program: _as_minimum(program, point, solver, rtol), program), frozen
+    )
 
 
 def _as_minimum(
@@ -99,36 +87,9 @@ def _as_minimum(
     def solve(point: PyTree, b: PyTree) -> PyTree:
         # The Hessian is symmetric, and reverse mode also gets through a `custom_vjp`.
         _, pullback = jax.vjp(lambda point: gradient(point), point)
-        matvec = jax.jit(lambda vector: _tied(*pullback(vector)))  # traced once, not per use
+        matvec = jax.jit(lambda vector: tied(*pullback(vector)))  # traced once, not per use
         if rtol is not None:
-            warn_unless_stationary(lambda point: gradient(point), matvec, point, float(rtol))
-        return _tied(lax.custom_linear_solve(matvec, _tied(b), checked_solver, symmetric=True))
-
-    def checked_solver(matvec: Callable[[PyTree], PyTree], b: PyTree) -> PyTree:
-        return at_unit_scale(lambda b: _like(b, solver(matvec, b)), b)
+            warn_unless_stationary(lambda point: gradient(point), matvec, point, rtol)
+        return tied(lax.custom_linear_solve(matvec, tied(b), guarded(solver), symmetric=True))
 
     return as_root(gradient, trace(solve, point, point), point)
-
-
-def _tied(tree: PyTree) -> PyTree:
-    """Make each leaf depend on all: `custom_linear_solve` fails if only some have a derivative."""
-    zero = sum((0 * leaf).sum() for leaf in jax.tree.leaves(tree))
-    return jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, leaf.dtype), tree)
-
-
-def _require_solver(solver: solvers.Solver) -> None:
-    require_function(solver, "solver", "solvers.cg()")
-    if solver in (solvers.cg, solvers.dense, solvers.minres, solvers.neumann):
-        raise TypeError(
-            f"`solver` is the function `{solver.__name__}`, which was not called. "
-            f"Call it with its settings, as in `solvers.{solver.__name__}(...)`."
-        )
-
-
-def _like(b: PyTree, x: PyTree) -> PyTree:
-    if difference := first_difference(b, x, "b", dtypes=False):
-        raise TypeError(
-            f"From the `b` that `solver` got to the `x` that it returned, {difference}. "
-            "Return the solution alone, shaped like `b`."
-        )
-    return x

@@ -1,0 +1,119 @@
+"""Classify images with a run of `images` or `omniglot`, from a few examples of each class."""
+
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import metagrad as mg
+from metagrad._checks import PyTree, local_path
+from metagrad._cli import classify, networks, recipes
+from metagrad._cli.training import saved_run
+from metagrad.data._images import images_and_top
+from metagrad.data._pixels import decoded
+
+_BATCH = 64
+_USUAL_SIZE = 28
+_ESCAPES = str.maketrans({"\t": "\\t", "\n": "\\n", "\r": "\\r"})
+
+
+def predict(
+    run_dir: Path, *, support: Path, images: Sequence[Path], size: int | None, depth: int | None
+) -> Iterator[str]:
+    """A line for each image: its path, its class and that class's probability."""
+    saved = saved_run(local_path(run_dir, "RUN_DIR"))
+    settings, is_best = saved.get("settings", {}), bool(saved.get("best"))
+    meta = mg.load(run_dir, best=is_best)
+    if settings.get("command") not in ("images", "omniglot"):
+        raise ValueError(
+            f"{run_dir} holds no classifier. Pass the --out of `images` or `omniglot`."
+        )
+    for image in images:
+        if not local_path(image, "IMAGE").is_file():
+            raise FileNotFoundError(f"{image} is not a file. Pass images, such as photos/*.jpg.")
+    is_omniglot = settings["command"] == "omniglot"
+    size, channels = _size(settings, meta, size), 1 if is_omniglot else 3
+    classes, top = images_and_top(support, size, channels, depth)
+    if len(classes) > settings["ways"] and settings["method"] != "protonet":
+        raise ValueError(
+            f"{support} has {len(classes)} classes, but the run learned to tell {settings['ways']} "
+            f"apart. Leave some out, or train with --ways {len(classes)} or --method protonet."
+        )
+
+    def as_trained(pixels: Any) -> jax.Array:
+        return jnp.asarray(1 - pixels if is_omniglot else pixels)  # there, ink is 1
+
+    known = as_trained(classes.examples)
+    method, steps = _method(settings, len(known), len(classes))
+    trained = _trained(run_dir, method, settings, known.shape[1:], is_best)
+    labels = np.repeat(np.arange(len(classes)), classes.counts)
+    adapted = jax.jit(functools.partial(method.adapt, steps=steps))(trained, (known, labels))
+
+    @jax.jit
+    def probabilities(adapted: mg.State, known: jax.Array, x: jax.Array) -> jax.Array:
+        return jax.nn.softmax(method.predict(adapted, jnp.concatenate([known, x]))[len(known) :])
+
+    for first in range(0, len(images), _BATCH):
+        paths = images[first : first + _BATCH]
+        x = as_trained(np.stack([_pixels(path, size, channels, top) for path in paths]))
+        for path, row in zip(paths, np.asarray(probabilities(adapted, known, x)), strict=True):
+            if not np.isfinite(row).all():
+                raise FloatingPointError("Adapting diverged. Train with a lower --inner-rate.")
+            cells = str(path), classes.names[row.argmax()], f"{row.max():.3f}"
+            yield "\t".join(str(cell).translate(_ESCAPES) for cell in cells)
+
+
+def _size(settings: dict[str, Any], state: PyTree, given: int | None) -> int:
+    known = _USUAL_SIZE if settings["command"] == "omniglot" else settings.get("size")
+    if known is None and settings["network"] == "fc":
+        known = math.isqrt(len(state["1"]["params"]["body"]["0"]["kernel"]) // 3)
+    if known is None and given is None:
+        print(f"The run does not say its --size, so it is taken as {_USUAL_SIZE}.", file=sys.stderr)
+    if known and given not in (None, known):
+        raise ValueError(f"--size is {given}, but the run was trained at {known}. Leave it out.")
+    return known or given or _USUAL_SIZE
+
+
+def _method(settings: dict[str, Any], known: int, classes: int) -> tuple[mg.fewshot.Method, int]:
+    """The run's method, with statistics from the support alone, and its steps of adaptation."""
+    flags = {field.name: settings.get(field.name) for field in dataclasses.fields(recipes.Recipe)}
+    recipe = recipes.from_flags(recipes.CLASSIFICATION, flags)
+
+    def model(params: PyTree, x: jax.Array) -> jax.Array:
+        outputs = networks.CLASSIFIERS[settings["network"]](params, x, known)
+        return outputs if recipe.method == "protonet" else outputs[:, :classes]
+
+    criterion = optax.softmax_cross_entropy_with_integer_labels
+    return recipes.build(recipe, model, criterion, classes), recipe.test_steps
+
+
+def _trained(
+    run_dir: Path,
+    method: mg.fewshot.Method,
+    settings: dict[str, Any],
+    image: tuple[int, ...],
+    is_best: bool,
+) -> mg.State:
+    def start(key: jax.Array) -> tuple[mg.State, PyTree]:
+        params = classify.init(
+            settings["network"], settings["method"], image, settings["ways"], key
+        )
+        state = mg.Learner(method.loss, optax.adam(1.0)).init(method.init(params)[0])
+        return state, state.params
+
+    state, average = mg.load(run_dir, jax.eval_shape(start, jax.random.key(0)), best=is_best)
+    return state.replace(params=average)
+
+
+def _pixels(path: Path, size: int, channels: int, top: int | None) -> np.ndarray:
+    """An image at a time, so that no other one has a say in its scale."""
+    files = {path.name: functools.partial(path.expanduser().open, "rb")}
+    return decoded(path.parent, files, [path.name], size, channels, top)[0][0]

@@ -1,0 +1,66 @@
+"""How `implicit` and `root` use a solver."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from metagrad import solvers
+from metagrad._checks import PyTree, first_difference, require_function, require_positive
+from metagrad._core.learner import gradients
+from metagrad._jaxpr.program import Program
+from metagrad._rules.exact import trace_exact
+from metagrad._vectors import at_unit_scale
+
+
+def require_solver(solver: solvers.Solver) -> None:
+    """Reject what is no solver, such as the function that makes one."""
+    require_function(solver, "solver", "solvers.cg()")
+    if solver in (solvers.cg, solvers.dense, solvers.gmres, solvers.minres, solvers.neumann):
+        raise TypeError(
+            f"`solver` is the function `{solver.__name__}`, which was not called. "
+            f"Call it with its settings, as in `solvers.{solver.__name__}(...)`."
+        )
+
+
+def tolerance(solver: solvers.Solver, rtol: float | None) -> float | None:
+    """How far off a point may be. None if `rtol` or the solver asks for silence."""
+    if rtol is None:
+        return None
+    require_positive(rtol, "rtol")
+    return None if getattr(solver, "rtol", rtol) is None else float(rtol)
+
+
+def traced_for(
+    solver: solvers.Solver, fn: Callable[[PyTree], PyTree], point: PyTree
+) -> tuple[Program, PyTree]:
+    """`fn` and `point`, with products as precise as the solver needs."""
+    # An accelerator rounds the factors of a product by default, and a residual would stall there.
+    precision = jax.config.values["jax_default_matmul_precision"]
+    is_exact = getattr(solver, "rtol", 0) is not None
+    with jax.default_matmul_precision(precision or ("highest" if is_exact else None)):
+        return gradients.traced_per_device(lambda point: trace_exact(fn, point), point)
+
+
+def guarded(solver: solvers.Solver) -> solvers.Solver:
+    """`solver`, given entries near 1, and held to return a solution."""
+
+    def solve(matvec: solvers.Matvec, b: PyTree) -> PyTree:
+        return at_unit_scale(lambda b: _like(b, solver(matvec, b)), b)
+
+    return solve
+
+
+def tied(tree: PyTree) -> PyTree:
+    """Make each leaf depend on all: `custom_linear_solve` fails if only some have a derivative."""
+    zero = sum((0 * leaf).sum() for leaf in jax.tree.leaves(tree))
+    return jax.tree.map(lambda leaf: leaf + jnp.asarray(zero, leaf.dtype), tree)
+
+
+def _like(b: PyTree, x: PyTree) -> PyTree:
+    if difference := first_difference(b, x, "b", dtypes=False):
+        raise TypeError(
+            f"From the `b` that `solver` got to the `x` that it returned, {difference}. "
+            "Return the solution alone, shaped like `b`."
+        )
+    return x

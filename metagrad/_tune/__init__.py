@@ -1,0 +1,1 @@
+"""Tune hyperparameters by their meta-gradients."""

@@ -1,0 +1,113 @@
+"""Where to run next, given the values and slopes so far.
+
+The sizes of meta-gradients span many orders, so steps go by their signs, and each entry has a
+length of its own, as in Rprop (Riedmiller and Braun 1993). Values decide whether a step is kept.
+"""
+
+import dataclasses
+
+import numpy as np
+
+from metagrad._tune.space import Space
+
+_FIRST_LENGTH, _MOST_LENGTH, _GROWTH = 0.7, 2.0, 1.5
+_RETREAT = 0.3  # from a run that diverged
+_CALMER = 1.5  # how far all positive entries fall, when there is nothing else to go by
+_SHORT, _LEAST_LENGTH = 0.25, 1e-4  # over a short step, a smooth function has no bump
+_MISFITS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """One run, in the coordinates of a `Space`."""
+
+    position: np.ndarray
+    value: float
+    slope: np.ndarray
+
+
+class Search:
+    """A function of the points that it is told, so that telling them again resumes it."""
+
+    def __init__(self, space: Space, rounding: float) -> None:
+        self._space, self._rounding = space, rounding
+        self._best: Point | None = None
+        self._lengths = np.full(space.first.shape, _FIRST_LENGTH)
+        self._misfits = 0  # short steps that rose by more than either slope allows
+        self._guesses = 0  # runs since the last one that a slope chose
+        self._told = 0
+        self.is_rough = self._has_seen_slope = False
+
+    def next(self) -> np.ndarray | None:
+        """The position to run, or None if no step can gain more than rounding."""
+        space, best = self._space, self._best
+        if best is None:  # too large a rate is what most often diverges
+            return space.first - _CALMER * self._told * self._calmer()
+        if self._is_blind(best):
+            return best.position + self._guess()
+        position = (best.position - self._lengths * np.sign(best.slope)).clip(
+            space.least, space.most
+        )
+        step = position - best.position
+        is_over = (
+            -best.slope @ step <= self._rounding * abs(best.value)
+            or np.abs(step).max() < _LEAST_LENGTH
+        )
+        return None if is_over else position
+
+    def tell(self, point: Point) -> None:
+        """Learn from a run."""
+        best, self._told = self._best, self._told + 1
+        is_better = np.isfinite(point.value) and (best is None or point.value < best.value)
+        if best is not None and self._is_blind(best):
+            self.is_rough, self._guesses = True, self._guesses + 1
+            if is_better:
+                self._lengths[:], self._misfits, self._guesses = _FIRST_LENGTH / 2, 0, 0
+        elif best is not None and np.isfinite(point.value) and np.isfinite(point.slope).all():
+            self._count_misfit(best, point)
+            self._lengths = (self._lengths * _factors(best, point)).clip(max=_MOST_LENGTH)
+        elif best is not None:
+            self._lengths *= _RETREAT
+        if is_better:
+            self._best = point
+            self._has_seen_slope |= bool(point.slope.any())
+
+    def _is_blind(self, best: Point) -> bool:
+        has_slope = self._has_seen_slope and np.isfinite(best.slope).all()
+        return self._misfits >= _MISFITS or not has_slope
+
+    def _calmer(self) -> np.ndarray:
+        is_log = self._space.is_log
+        return is_log if is_log.any() else np.ones(is_log.shape)
+
+    def _guess(self) -> np.ndarray:
+        """A long step that ignores the slope: towards calmer training, then to and fro."""
+        if not self._guesses:
+            return -_FIRST_LENGTH * self._calmer()
+        leaf_of, is_mirror = self._space.leaf_of, self._guesses % 2 == 0
+        rng = np.random.default_rng(self._told - is_mirror)
+        step = rng.normal(size=leaf_of[-1] + 1)[leaf_of] + rng.normal(size=leaf_of.size) / 3
+        return -step if is_mirror else step
+
+    def _count_misfit(self, start: Point, end: Point) -> None:
+        step = end.position - start.position
+        before, after, change = start.slope @ step, end.slope @ step, end.value - start.value
+        if before <= change <= min(after, 0):
+            self._misfits = 0
+        elif np.abs(step).max() < _SHORT:
+            self._misfits += change > max(after, 0) + 100 * self._rounding * abs(start.value)
+
+
+def _factors(start: Point, end: Point) -> np.ndarray:
+    """How to scale each entry's length, after a step from `start` to `end`."""
+    has_turned = np.sign(start.slope) * np.sign(end.slope) < 0
+    total = np.abs(start.slope) + np.abs(end.slope)
+    to_turn = np.abs(start.slope) / np.where(has_turned, total, 1)  # a share of the step
+    if end.value < start.value:
+        return np.where(has_turned, (1 - to_turn).clip(0.3, 0.7), _GROWTH)
+    # The lowest point of the parabola that has the first slope and both values.
+    promised = -start.slope @ (end.position - start.position)
+    share = np.clip(promised / (2 * (promised + end.value - start.value) or 1), _RETREAT, 0.5)
+    if not has_turned.any():
+        return np.full(has_turned.shape, share)
+    return np.where(has_turned, np.minimum(to_turn, 1.5 * share).clip(min=0.2), 1.5 * share)

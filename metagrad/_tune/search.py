@@ -2,12 +2,14 @@
 
 The sizes of meta-gradients span many orders, so steps go by their signs, and each entry has a
 length of its own, as in Rprop (Riedmiller and Braun 1993). Values decide whether a step is kept.
+With few entries, a model of the whole surface chooses whenever such a step has stopped paying.
 """
 
-import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
+from metagrad._tune import surface
 from metagrad._tune.space import Space
 
 _FIRST_LENGTH, _MOST_LENGTH, _GROWTH = 0.7, 2.0, 1.5
@@ -15,10 +17,11 @@ _RETREAT = 0.3  # from a run that diverged
 _CALMER = 1.5  # how far all positive entries fall, when there is nothing else to go by
 _SHORT, _LEAST_LENGTH = 0.25, 1e-4  # over a short step, a smooth function has no bump
 _MISFITS = 2
+_WILD = 20  # a slope that promises this many times the whole value is chaos
+_PAYING = 0.02  # of all that has been gained, for a step to be worth another
 
 
-@dataclasses.dataclass(frozen=True)
-class Point:
+class Point(NamedTuple):
     """One run, in the coordinates of a `Space`."""
 
     position: np.ndarray
@@ -31,46 +34,61 @@ class Search:
 
     def __init__(self, space: Space, rounding: float) -> None:
         self._space, self._rounding = space, rounding
+        self._points: list[Point] = []
         self._best: Point | None = None
         self._lengths = np.full(space.first.shape, _FIRST_LENGTH)
-        self._misfits = 0  # short steps that rose by more than either slope allows
-        self._guesses = 0  # runs since the last one that a slope chose
-        self._told = 0
+        self._misfits = 0  # steps whose values their slopes cannot explain
+        self._guesses = 0  # blind runs in a row that gained nothing
+        self._gained = 0.0
+        self._is_paying = True
         self.is_rough = self._has_seen_slope = False
 
     def next(self) -> np.ndarray | None:
         """The position to run, or None if no step can gain more than rounding."""
         space, best = self._space, self._best
         if best is None:  # too large a rate is what most often diverges
-            return space.first - _CALMER * self._told * self._calmer()
+            return space.first - _CALMER * len(self._points) * self._calmer()
+        if self._is_modelled():
+            columns = (np.array(column) for column in zip(*self._points, strict=True))
+            rng = np.random.default_rng(len(self._points))
+            return surface.most_promising(*columns, box=(space.least, space.most), rng=rng)
         if self._is_blind(best):
             return best.position + self._guess()
         position = (best.position - self._lengths * np.sign(best.slope)).clip(
             space.least, space.most
         )
         step = position - best.position
-        is_over = (
-            -best.slope @ step <= self._rounding * abs(best.value)
-            or np.abs(step).max() < _LEAST_LENGTH
-        )
-        return None if is_over else position
+        is_flat = -best.slope @ step <= self._rounding * abs(best.value)
+        return None if is_flat or np.abs(step).max() < _LEAST_LENGTH else position
 
     def tell(self, point: Point) -> None:
         """Learn from a run."""
-        best, self._told = self._best, self._told + 1
+        best = self._best
         is_better = np.isfinite(point.value) and (best is None or point.value < best.value)
-        if best is not None and self._is_blind(best):
-            self.is_rough, self._guesses = True, self._guesses + 1
-            if is_better:
-                self._lengths[:], self._misfits, self._guesses = _FIRST_LENGTH / 2, 0, 0
-        elif best is not None and np.isfinite(point.value) and np.isfinite(point.slope).all():
-            self._count_misfit(best, point)
-            self._lengths = (self._lengths * _factors(best, point)).clip(max=_MOST_LENGTH)
-        elif best is not None:
-            self._lengths *= _RETREAT
+        if best is not None:
+            self._adapt(best, point, is_better)
+            gain = best.value - point.value if is_better else 0
+            self._gained += gain
+            self._is_paying = gain > _PAYING * self._gained and not self._is_modelled()
         if is_better:
             self._best = point
             self._has_seen_slope |= bool(point.slope.any())
+        self._points.append(point)
+
+    def _adapt(self, best: Point, point: Point, is_better: bool) -> None:
+        is_finite = np.isfinite(point.value) and np.isfinite(point.slope).all()
+        if self._is_blind(best):
+            self.is_rough, self._guesses = True, 0 if is_better else self._guesses + 1
+            if is_better:
+                self._lengths[:], self._misfits = _FIRST_LENGTH, 0
+        elif is_finite:
+            self._count_misfit(best, point)
+            self._lengths = (self._lengths * _factors(best, point)).clip(max=_MOST_LENGTH)
+        else:
+            self._lengths *= _RETREAT
+
+    def _is_modelled(self) -> bool:
+        return len(self._lengths) <= surface.MOST_ENTRIES and not self._is_paying
 
     def _is_blind(self, best: Point) -> bool:
         has_slope = self._has_seen_slope and np.isfinite(best.slope).all()
@@ -83,16 +101,18 @@ class Search:
     def _guess(self) -> np.ndarray:
         """A long step that ignores the slope: towards calmer training, then to and fro."""
         if not self._guesses:
-            return -_FIRST_LENGTH * self._calmer()
+            return -_CALMER * self._calmer()
         leaf_of, is_mirror = self._space.leaf_of, self._guesses % 2 == 0
-        rng = np.random.default_rng(self._told - is_mirror)
+        rng = np.random.default_rng(len(self._points) - is_mirror)
         step = rng.normal(size=leaf_of[-1] + 1)[leaf_of] + rng.normal(size=leaf_of.size) / 3
         return -step if is_mirror else step
 
     def _count_misfit(self, start: Point, end: Point) -> None:
         step = end.position - start.position
         before, after, change = start.slope @ step, end.slope @ step, end.value - start.value
-        if before <= change <= min(after, 0):
+        if -before > _WILD * (abs(start.value) + abs(end.value) + abs(change)):
+            self._misfits = _MISFITS
+        elif before <= change <= min(after, 0):
             self._misfits = 0
         elif np.abs(step).max() < _SHORT:
             self._misfits += change > max(after, 0) + 100 * self._rounding * abs(start.value)

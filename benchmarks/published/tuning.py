@@ -1,6 +1,6 @@
 """`tune` against random search and Optuna's TPE, chosen on validation data and scored on test data.
 
-    python -m benchmarks.tuning [--seeds 5] [--quick]
+    python -m benchmarks.tuning [--only mnist noisy omniglot] [--seeds 5] [--quick]
 
 All sides start from one random first guess, and search the same ranges. With 2 hyperparameters,
 `tune` has 20 runs and the others 20 or 200. With many, they get the wall time that `tune` took, and
@@ -189,10 +189,14 @@ def contest(problem: Problem, splits: list[Data], seed: int, is_large: bool) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--quick", action="store_true", help="one problem and one seed")
+    parser.add_argument("--quick", action="store_true", help="one seed, with many hyperparameters")
+    names = [problem.data for problem in PROBLEMS.values()]
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     flags = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    for name, problem in list(PROBLEMS.items())[: 1 if flags.quick else None]:
+    for name, problem in PROBLEMS.items():
+        if problem.data not in flags.only:
+            continue
         splits = load(problem.data)
         for is_large in [True] if flags.quick else [False, True]:
             seeds = range(1 if flags.quick else flags.seeds)

@@ -51,9 +51,9 @@ class Tuned:
         history: Every run in order, each with its `hyper`, `value` and `gradient`.
         is_rough: Whether the gradient ever failed as a guide, so that values alone chose a run.
 
-    >>> result = tune(lambda rate: (jnp.log(rate) + 5) ** 2, 0.1, runs=3, progress=False)
+    >>> result = tune(lambda rate: (jnp.log(rate) + 5) ** 2, 0.1, runs=2, progress=False)
     >>> [round(float(run.hyper), 3) for run in result.history]
-    [0.1, 0.05, 0.017]
+    [0.1, 0.05]
     """
 
     best: PyTree
@@ -93,7 +93,7 @@ def tune(
         start: A tree of first guesses, in their own units. A leaf with no negative entry stays so
             unless `bounds` allows otherwise, and its positive entries move in log space. A leaf of
             zeros may take either sign.
-        runs: The most runs to make. It ends sooner if no step could gain more than rounding.
+        runs: The most runs to make. It may end sooner, if no step could gain more than rounding.
         bounds: `(low, high)` for all leaves, or a dict of such pairs by path, as in
             `{"momentum": (0, 0.99)}`. A path covers all leaves under it. None is an open end.
         directory: Save each run there. The same call resumes, and a larger `runs` goes on.

@@ -2,7 +2,7 @@
 
 The sizes of meta-gradients span many orders, so steps go by their signs, and each entry has a
 length of its own, as in Rprop (Riedmiller and Braun 1993). Values decide whether a step is kept.
-With few entries, a model of the whole surface chooses whenever such a step has stopped paying.
+With few entries, such steps take turns with a model of the whole surface. Each goes on if it pays.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ _CALMER = 1.5  # how far all positive entries fall, when there is nothing else t
 _SHORT, _LEAST_LENGTH = 0.25, 1e-4  # over a short step, a smooth function has no bump
 _MISFITS = 2
 _WILD = 20  # a slope that promises this many times the whole value is chaos
-_PAYING = 0.02  # of all that has been gained, for a step to be worth another
+_PAYING = 0.02  # of all that has been gained
 
 
 class Point(NamedTuple):
@@ -40,55 +40,61 @@ class Search:
         self._misfits = 0  # steps whose values their slopes cannot explain
         self._guesses = 0  # blind runs in a row that gained nothing
         self._gained = 0.0
-        self._is_paying = True
-        self.is_rough = self._has_seen_slope = False
+        self._is_models_turn = self._has_seen_slope = self.is_rough = False
 
     def next(self) -> np.ndarray | None:
         """The position to run, or None if no step can gain more than rounding."""
         space, best = self._space, self._best
         if best is None:  # too large a rate is what most often diverges
             return space.first - _CALMER * len(self._points) * self._calmer()
-        if self._is_modelled():
-            columns = (np.array(column) for column in zip(*self._points, strict=True))
-            rng = np.random.default_rng(len(self._points))
-            return surface.most_promising(*columns, box=(space.least, space.most), rng=rng)
-        if self._is_blind(best):
-            return best.position + self._guess()
-        position = (best.position - self._lengths * np.sign(best.slope)).clip(
-            space.least, space.most
-        )
-        step = position - best.position
-        is_flat = -best.slope @ step <= self._rounding * abs(best.value)
-        return None if is_flat or np.abs(step).max() < _LEAST_LENGTH else position
+        if self._is_models_turn:
+            positions, values, slopes = map(np.array, zip(*self._points, strict=True))
+            rng = np.random.default_rng(len(values))
+            return surface.most_promising(positions, values, slopes, (space.least, space.most), rng)
+        return best.position + self._guess() if self._is_blind(best) else self._downhill(best)
 
     def tell(self, point: Point) -> None:
         """Learn from a run."""
         best = self._best
-        is_better = np.isfinite(point.value) and (best is None or point.value < best.value)
-        if best is not None:
-            self._adapt(best, point, is_better)
-            gain = best.value - point.value if is_better else 0
-            self._gained += gain
-            self._is_paying = gain > _PAYING * self._gained and not self._is_modelled()
-        if is_better:
-            self._best = point
-            self._has_seen_slope |= bool(point.slope.any())
         self._points.append(point)
+        if np.isfinite(point.value) and (best is None or point.value < best.value):
+            self._best = point
+        if best is not None:
+            self._adapt(best, point)
+        self._has_seen_slope |= self._best is point and bool(point.slope.any())
+        if best is not None and len(self._lengths) <= surface.MOST_ENTRIES:
+            self._take_turns(best, point if self._best is point else best)
 
-    def _adapt(self, best: Point, point: Point, is_better: bool) -> None:
+    def _adapt(self, best: Point, point: Point) -> None:
         is_finite = np.isfinite(point.value) and np.isfinite(point.slope).all()
         if self._is_blind(best):
-            self.is_rough, self._guesses = True, 0 if is_better else self._guesses + 1
-            if is_better:
-                self._lengths[:], self._misfits = _FIRST_LENGTH, 0
+            self.is_rough, self._guesses = True, self._guesses + 1
+            if self._best is point:
+                self._lengths[:], self._misfits, self._guesses = _FIRST_LENGTH, 0, 0
+        elif self._is_models_turn:
+            if self._best is point:
+                half = np.abs(point.position - best.position) / 2
+                self._lengths = np.maximum(self._lengths, half.clip(max=_FIRST_LENGTH))
         elif is_finite:
             self._count_misfit(best, point)
             self._lengths = (self._lengths * _factors(best, point)).clip(max=_MOST_LENGTH)
         else:
             self._lengths *= _RETREAT
 
-    def _is_modelled(self) -> bool:
-        return len(self._lengths) <= surface.MOST_ENTRIES and not self._is_paying
+    def _take_turns(self, before: Point, best: Point) -> None:
+        self._gained += before.value - best.value
+        if self._is_blind(best):
+            self._is_models_turn = self._guesses > 0
+        elif self._downhill(best) is None:
+            self._is_models_turn = True
+        elif before.value - best.value <= _PAYING * self._gained:
+            self._is_models_turn = not self._is_models_turn
+
+    def _downhill(self, best: Point) -> np.ndarray | None:
+        position = best.position - self._lengths * np.sign(best.slope)
+        step = position.clip(self._space.least, self._space.most) - best.position
+        is_flat = -best.slope @ step <= self._rounding * abs(best.value)
+        return None if is_flat or np.abs(step).max() < _LEAST_LENGTH else best.position + step
 
     def _is_blind(self, best: Point) -> bool:
         has_slope = self._has_seen_slope and np.isfinite(best.slope).all()
@@ -110,7 +116,7 @@ class Search:
     def _count_misfit(self, start: Point, end: Point) -> None:
         step = end.position - start.position
         before, after, change = start.slope @ step, end.slope @ step, end.value - start.value
-        if -before > _WILD * (abs(start.value) + abs(end.value) + abs(change)):
+        if -before / _WILD > abs(start.value) > 2 * abs(change):
             self._misfits = _MISFITS
         elif before <= change <= min(after, 0):
             self._misfits = 0

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 import metagrad as mg
 from metagrad._training import storage
+from metagrad._tune import surface
 from metagrad._tune.space import Space
 from tests._training.runs import assert_identical, contents
 from tests.support import assert_close, count_compiles, finite_difference, random_like
@@ -33,14 +34,15 @@ def bowl(hyper):
 START = {"rate": 0.1, "shift": np.zeros(2)}
 
 
+@pytest.mark.parametrize("entries", [1, 9], ids=["by a model", "by steps"])
 @pytest.mark.parametrize("first", [1e-5, 10.0])
-def test_it_finds_the_edge_of_stability_from_either_side(first):
+def test_it_finds_the_edge_of_stability_from_either_side(first, entries):
     with count_compiles() as compiles:
-        result = tune(descent, first, runs=25)
+        result = tune(lambda rates: descent(rates.mean()), np.full(entries, first), runs=30)
     assert compiles.count("jit(<lambda>)") == 1
-    assert result.history[0].hyper == first
+    assert (result.history[0].hyper == first).all()
     assert np.isfinite(result.history[0].value) == (first < 1)
-    assert_close(result.best, 2 / 31, 0.02)
+    assert_close(result.best.mean(), 2 / 31, 0.02)
     assert result.value == np.nanmin([run.value for run in result.history])
     assert not result.is_rough
     lowest = mg.plot.tuning(result, Figure().subplots()).lines[0].get_ydata()
@@ -89,6 +91,18 @@ def test_coordinates_invert_and_carry_the_gradient(seed):
     assert_close(space.slope(start, gradient) @ direction, expected, 1e-6)
 
 
+def test_the_covariance_of_slopes_is_the_kernels_derivative():
+    def kernel(x, y):
+        r = jnp.sqrt(5 * jnp.square((x - y) / lengths).sum())
+        return (1 + r + r * r / 3) * jnp.exp(-r)
+
+    *points, lengths = np.random.default_rng(0).random((3, 2)) + 0.5
+    found = surface._covariance(np.array(points), lengths)
+    assert_close(found[2:4, 1], jax.grad(kernel)(*points))
+    assert_close(found[2:4, 4:], jax.jacfwd(jax.grad(kernel), 1)(*points))
+
+
+@pytest.mark.parametrize("entries", [1, 9], ids=["by a model", "by steps"])
 @pytest.mark.parametrize(
     "loss",
     [
@@ -97,9 +111,9 @@ def test_coordinates_invert_and_carry_the_gradient(seed):
     ],
     ids=["ripples", "stairs"],
 )
-def test_a_rough_loss_is_noticed_and_still_lowered(loss):
+def test_a_rough_loss_is_noticed_and_still_lowered(loss, entries):
     with pytest.warns(RuntimeWarning, match="meta-loss is rough"):
-        result = tune(loss, 1.0, runs=40)
+        result = tune(lambda x: loss(x.mean()), np.ones(entries), runs=30)
     assert result.is_rough
     assert result.value < 0.5
 

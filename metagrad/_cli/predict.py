@@ -115,5 +115,5 @@ def _trained(
 
 def _pixels(path: Path, size: int, channels: int, top: int | None) -> np.ndarray:
     """An image at a time, so that no other one has a say in its scale."""
-    files = {path.name: functools.partial(path.expanduser().open, "rb")}
+    files = {path.name: lambda: path.expanduser().open("rb")}
     return decoded(path.parent, files, [path.name], size, channels, top)[0][0]

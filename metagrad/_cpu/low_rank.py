@@ -78,7 +78,8 @@ def _gradient_bytes(jaxpr: Jaxpr, steps: int) -> Iterator[int]:
 def _is_thin(equation: JaxprEqn, steps: int) -> bool:
     if not _is_product(equation):
         return False
-    left, right, result = avals = [x.aval for x in (*equation.invars, *equation.outvars)]
+    avals: list[Any] = [x.aval for x in (*equation.invars, *equation.outvars)]
+    left, right, result = avals
     summed = equation.params["dimension_numbers"][0][0]
     # In a narrower float, rounding the kernel is part of the run.
     is_wide = {aval.dtype.name for aval in avals} in ({"float32"}, {"float64"})
@@ -155,12 +156,13 @@ def _on_kernel(equation: JaxprEqn, operands: list[Any], side: int) -> Any:
     (axis,), precision = summed[side], equation.params["precision"]
     thin = jnp.tensordot(x, kernel.factors[axis], (summed[1 - side], [1]), precision=precision)
     term = jnp.tensordot(thin, kernel.factors[1 - axis], 1, precision=precision)
-    term = (term if side else jnp.moveaxis(term, -1, 0)).astype(equation.outvars[0].aval.dtype)
+    result: Any = equation.outvars[0].aval
+    term = (term if side else jnp.moveaxis(term, -1, 0)).astype(result.dtype)
     return term if kernel.base is None else on(kernel.base) + term
 
 
 def _sum(equation: JaxprEqn, left: Any, right: Any) -> _Kernel:
-    if len({atom.aval.shape for atom in equation.invars}) > 1:
+    if len({getattr(atom.aval, "shape", None) for atom in equation.invars}) > 1:
         raise _NeedsKernel
     terms = [x if isinstance(x, _Kernel) else _Kernel(x, ()) for x in (left, right)]
     if equation.primitive is lax.sub_p:

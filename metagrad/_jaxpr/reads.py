@@ -51,7 +51,7 @@ class Reader:
 
 
 def _parts(value: Any) -> Iterable[Any]:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is types.FunctionType:
         own = [value.__closure__, value.__defaults__, value.__kwdefaults__, *vars(value).values()]
         is_users = _is_users(value.__globals__.get("__name__"))

@@ -32,7 +32,7 @@ def call_host_if_any(callback: Callable[..., None]) -> Callable[..., None]:
     return report
 
 
-def _call_host(callback: Callable[..., tuple[()]], *arrays: jax.Array) -> None:
+def _call_host(callback: Callable[..., Any], *arrays: jax.Array) -> None:
     if _has_cpu():
         jax.debug.callback(callback, *arrays)
     else:
@@ -44,12 +44,12 @@ def _has_cpu() -> bool:
     return "cpu" in (jax.config.values["jax_platforms"] or "cpu")
 
 
-def _lowering(ctx: Any, *arrays: Any, callback: Callable[..., tuple[()]]) -> Any:
+def _lowering(ctx: Any, *arrays: Any, callback: Callable[..., Any]) -> Any:
     types = ctx.avals_in, ctx.avals_out
     return mlir.emit_python_callback(ctx, callback, None, arrays, *types, has_side_effect=True)[0]
 
 
-def _typed(*_: Any, callback: Callable[..., tuple[()]]) -> tuple[list[Any], Any]:
+def _typed(*_: Any, callback: Callable[..., Any]) -> tuple[list[Any], Any]:
     return [], jax.make_jaxpr(lambda: jax.debug.callback(callback))().effects
 
 

@@ -48,7 +48,7 @@ class Blocks:
         self.batches = (
             Streamed(feed, state, is_saved=is_saved) if isinstance(feed, Stream) else Stored(feed)
         )
-        self._arguments = step, state, self.batches.template, "off", None, None
+        self._arguments: tuple[Any, ...] = step, state, self.batches.template, "off", None, None
         self._loop, self.initial = prepare(*self._arguments)
         self.inputs = jax.tree.leaves((self._loop, self.initial, self.batches.template))
         if is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in self.inputs):

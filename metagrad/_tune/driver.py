@@ -138,7 +138,7 @@ def tune(
         is_quiet = not progress or jax.process_index() != 0
         bar = stack.enter_context(console.bar(len(history), runs, unit="run", disable=is_quiet))
         while len(history) < runs:
-            if history and (position := search.next()) is None:
+            if (position := search.next()) is None:
                 break
             hyper = space.hyper(position) if history else start
             run = hyper, *jax.tree.map(on_host, compiled(program, hyper))

@@ -32,7 +32,7 @@ def most_promising(
     observed = np.concatenate([values - values.mean(), slopes.ravel()])
 
     def fitted(logs: np.ndarray) -> tuple[float, np.ndarray, np.ndarray, float, np.ndarray]:
-        value_noise, slope_noise, lengths = *np.exp(logs[:2]), np.exp(logs[2:])
+        (value_noise, slope_noise), lengths = np.exp(logs[:2]), np.exp(logs[2:])
         doubt = slope_noise * (steepness + 0.1) + (steepness / _STEEP) ** 2
         noise = np.concatenate([np.full(count, value_noise), doubt.repeat(entries)])
         factor = linalg.cholesky(_covariance(positions, lengths) + np.diag(noise**2), lower=True)

@@ -116,8 +116,8 @@ def tuning(result: Tuned, ax: Axes | None = None, *, label: str | None = None) -
     is_shown = values <= 2 * top - result.value
     (line,) = ax.step(runs, best, where="post", label=label)
     ax.plot(runs[is_shown], values[is_shown], "o", color=line.get_color(), markersize=4)
-    edge = {"transform": ax.get_xaxis_transform(), "clip_on": False, "color": line.get_color()}
-    ax.plot(runs[~is_shown], np.ones((~is_shown).sum()), "x", **edge)
+    far, edge = runs[~is_shown], ax.get_xaxis_transform()
+    ax.plot(far, np.ones(len(far)), "x", color=line.get_color(), transform=edge, clip_on=False)
     ax.set(xlabel="run", ylabel="value", xlim=(0.5, max(ax.get_xlim()[1], len(runs) + 0.5)))
     ax.locator_params("x", integer=True)
     if label:

@@ -81,9 +81,9 @@ def test_first_order_steps_stay_first_order():
 @pytest.mark.usefixtures("optimised")
 def test_no_task_has_a_kernel_of_its_own():
     total, meta = meta_loss(plain, optax.sgd, 3)
-
-    meta["data"] = jnp.zeros((50, 4, 2, 96))
-    kernels = 50 * meta["params"]["first"].nbytes
+    meta["params"] = {"first": jnp.zeros((300, 300)), "head": jnp.zeros((300, 3))}
+    meta["data"] = jnp.zeros((20, 4, 2, 300))
+    kernels = 20 * meta["params"]["first"].nbytes
     assert temp_bytes(jax.grad(total), meta) < kernels
     with mg.config.tuning(False):
         assert temp_bytes(jax.grad(total), meta) > 3 * kernels

@@ -118,8 +118,8 @@ def find_devices(
 def find_cores(rows: PyTree, traced: Callable[[], Program]) -> Devices | None:
     """The CPU's cores, where spreading `rows` over them pays."""
     mesh = mesh_of_cores(traced, rows)
-    devices = mesh and find_devices(mesh, None, rows, traced)
-    return devices and dataclasses.replace(devices, are_cores=True)
+    devices = None if mesh is None else find_devices(mesh, None, rows, traced)
+    return None if devices is None else dataclasses.replace(devices, are_cores=True)
 
 
 def _explicit_rows(rows: PyTree) -> Any:

@@ -58,8 +58,11 @@ def test_it_equals_vmap_for_any_tree(chunk, count):
     assert_close(mg.map_tasks(fn, tasks, chunk=chunk), jax.vmap(fn)(tasks))
 
 
-@pytest.mark.parametrize(("width", "rows"), [(200, 10), (256, 64)])
-def test_costly_tasks_get_another_form_and_the_same_gradient(width, rows):
+@pytest.mark.parametrize(
+    ("width", "rows", "form"),
+    [(200, 10, "low-rank steps"), (200, 40, "1 at a time"), (256, 64, "at a time")],
+)
+def test_costly_tasks_get_another_form_and_the_same_gradient(width, rows, form):
     params = random_like({"body": jnp.zeros((width, width)), "head": jnp.zeros(width)}, 0, 0.1)
     tasks = random_like((jnp.zeros((5, rows, width)), jnp.zeros((5, rows))), 1)
 
@@ -76,7 +79,7 @@ def test_costly_tasks_get_another_form_and_the_same_gradient(width, rows):
     by_vmap = jax.jit(jax.grad(lambda params: meta_loss(lambda f, x: jax.vmap(f)(x), params)))
     assert_close(ours(params), by_vmap(params))
     if jax.default_backend() == "cpu":
-        assert "at a time" in str(mg.plan(ours, params))
+        assert form in str(mg.plan(ours, params))
 
 
 @jax.custom_vjp
@@ -97,7 +100,7 @@ normalise_cotangent.defvjp(lambda x: (normalise_cotangent(x), None), lambda _, g
     ],
 )
 def test_rules_on_shared_values_act_as_under_vmap(shared, in_loss, flags, monkeypatch):
-    monkeypatch.setattr("metagrad._cpu.tasks._THREADED_FLOPS", 0)  # as if the tasks were large
+    monkeypatch.setattr("metagrad._cpu.tasks.THREADED_FLOPS", 0)  # as if the tasks were large
 
     def gradient(map_over, **flags):
         learner = mg.Learner(lambda p, batch, ctx: loss(in_loss(p), batch), optax.sgd(0.1), **flags)

@@ -26,24 +26,17 @@ plugins:
             docstring_section_style: list
 nav:
   - index.md
-  - concepts.md
-  - from-higher.md
-  - models.md
-  - data.md
-  - optimizers.md
-  - training.md
-  - fewshot.md
-  - attribution.md
-  - pretrained.md
-  - choosing.md
-  - memory.md
-  - replay.md
-  - scaling.md
-  - exactness.md
-  - troubleshooting.md
-  - diagnostics.md
-  - hooks.md
-  - performance.md
-  - results.md
-  - api.md
-  - contributing.md
+  - Start: [concepts.md, from-higher.md, models.md, data.md, training.md]
+  - Guides:
+      - fewshot.md
+      - tuning.md
+      - pretrained.md
+      - attribution.md
+      - memory.md
+      - replay.md
+      - choosing.md
+      - optimizers.md
+      - scaling.md
+      - troubleshooting.md
+      - diagnostics.md
+  - Reference: [api.md, exactness.md, hooks.md, performance.md, results.md, contributing.md]

@@ -48,8 +48,8 @@ class Blocks:
         self.batches = (
             Streamed(feed, state, is_saved=is_saved) if isinstance(feed, Stream) else Stored(feed)
         )
-        self._arguments: tuple[Any, ...] = step, state, self.batches.template, "off", None, None
-        self._loop, self.initial = prepare(*self._arguments)
+        self._prepared = lambda: prepare(step, state, self.batches.template, "off", None, None)
+        self._loop, self.initial = self._prepared()
         self.inputs = jax.tree.leaves((self._loop, self.initial, self.batches.template))
         if is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in self.inputs):
             raise TypeError(
@@ -103,7 +103,7 @@ class Blocks:
     def untuned_loop(self) -> Loop:
         """The loop as it is whatever the options for cost are."""
         with without_cost_options():
-            return prepare(*self._arguments)[0]
+            return self._prepared()[0]
 
     def carry_of(self, leaves: Leaves) -> Leaves:
         """Of one value per leaf of the state, those of the leaves that steps change."""

@@ -4,6 +4,7 @@ JAX's own compiles large arrays in, and keeps the value that a variable had at t
 """
 
 import collections
+import itertools
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -18,6 +19,8 @@ from metagrad._jaxpr.traits import Trait
 
 _LARGE_BYTES = 2**16
 _KEPT_PROGRAMS = 8
+# JAX keys its caches by this, so a jit or a checkpoint inside is traced again too.
+_edition, _editions = jax.make_user_context(0), itertools.count(1)
 
 
 class ClosureJit(Reader):
@@ -35,7 +38,7 @@ class ClosureJit(Reader):
     def __call__(self, *args: PyTree) -> PyTree:
         if self._reads is not None and not self._reads.is_same(Reads(self.roots)):
             self._reads, self._is_plain, self._has_changed = None, False, True
-            self._traced = jax.make_jaxpr(lambda *args: self._fn(*args), return_shape=True)
+            self._traced = jax.make_jaxpr(_afresh(self._fn), return_shape=True)
         if self._is_plain:
             return self._plain(*args)
         closed, outputs = self._traced(*args)
@@ -69,6 +72,16 @@ class ClosureJit(Reader):
         if len(self._recent) > _KEPT_PROGRAMS:
             self._recent.popitem(last=False)
         return Program(program.closure, code)
+
+
+def _afresh(fn: Callable[..., PyTree]) -> Callable[..., PyTree]:
+    edition = next(_editions)
+
+    def call(*args: PyTree) -> PyTree:
+        with _edition(edition):
+            return fn(*args)
+
+    return call
 
 
 def _is_traced(values: Any) -> bool:

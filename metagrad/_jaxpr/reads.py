@@ -62,6 +62,9 @@ def _parts(value: Any) -> Iterable[Any]:
         return [value.roots]
     if issubclass(kind, jax.Array | jax.core.Tracer | np.ndarray):
         return ()
+    if kind is types.ModuleType and _is_users(value.__name__):  # in a closure or an object
+        own = [x for name, x in vars(value).items() if not name.startswith("__")]
+        return [x for x in own if not isinstance(x, types.ModuleType)]
     if _is_opaque(kind):
         return [getattr(value, "__dict__", {}).get("__wrapped__")]
     return gc.get_referents(value)

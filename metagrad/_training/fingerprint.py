@@ -24,7 +24,13 @@ Sketches: TypeAlias = dict[str, list[float]]  # per group of leaves: a tolerance
 _SAMPLES_PER_LEAF = 2**16
 _TOLERANCE = 1e-3  # far above what another processor's rounding does to one step
 _NOISE_MARGIN = 10
-_WHERE = {"start": "the initial", "first": "the first step's", "latest": "the latest step's"}
+_LEAF_TOLERANCE, _FOLD = 1e-5, 4093
+_WHERE = {
+    "start": "the initial",
+    "leaves": "the initial",
+    "first": "the first step's",
+    "latest": "the latest step's",
+}
 
 
 class Fingerprinter:
@@ -41,8 +47,12 @@ class Fingerprinter:
     @functools.cached_property
     def _beginning(self) -> dict[str, Sketches]:
         initial = self._blocks.initial
-        start = _sketch(self._blocks.state(initial), None, "state")
-        return {"start": start, "first": self._probe(initial, 0)}
+        state = self._blocks.state(initial)
+        return {
+            "start": _sketch(state, None, "state"),
+            "leaves": {f"{name}:": _whole(x) for name, x in named_leaves(plain(state), "state")},
+            "first": self._probe(initial, 0),
+        }
 
     def _probe(self, carry: Leaves, batch: int) -> Sketches:
         blocks = self._blocks
@@ -63,8 +73,8 @@ def difference(
     """
     if saved["feed"] != current["feed"]:
         return "the feed holds other values"
-    for part, where in list(_WHERE.items())[: None if of_steps else 1]:
-        for group, (tolerance, *sums) in saved[part].items():
+    for part, where in list(_WHERE.items())[: None if of_steps else 2]:
+        for group, (tolerance, *sums) in saved.get(part, {}).items():  # format 1 has no "leaves"
             now, repeated = (np.array(taken[part][group][1:]) for taken in (current, again))
             if np.abs(now - sums).max() > tolerance + _NOISE_MARGIN * np.abs(now - repeated).max():
                 return f"{where} {group.rpartition(':')[0]} has other values"
@@ -98,15 +108,34 @@ def _sketch(tree: PyTree, origin: PyTree, root: str) -> Sketches:
             tolerance = _TOLERANCE * length + 4 * float(jnp.finfo(dtype).eps) * np.linalg.norm(
                 values
             )
-        angles = np.arange(1.0, len(changes) + 1) ** 2
-        sums = length, changes @ np.sin(angles), changes @ np.cos(angles)
-        sketches[f"{name}:{dtype}"] = [float(number) for number in (tolerance, *sums)]
+        sketches[f"{name}:{dtype}"] = [float(tolerance), *_sums(changes)]
     return sketches
 
 
+def _whole(leaf: Any) -> list[float]:
+    """Summarise every entry of one leaf, so that a larger one does not drown it."""
+    flat, folded = on_host(leaf).reshape(-1), np.zeros(_FOLD)
+    for first in range(0, flat.size, _FOLD):
+        part = _finite(flat[first : first + _FOLD])
+        folded[: len(part)] += part
+    is_inexact = jnp.issubdtype(flat.dtype, jnp.inexact)
+    share = _LEAF_TOLERANCE + 4 * float(jnp.finfo(flat.dtype).eps) if is_inexact else 1e-12
+    return [share * float(np.linalg.norm(folded)), *_sums(folded)]
+
+
+def _sums(values: np.ndarray) -> list[float]:
+    angles = np.arange(1.0, len(values) + 1) ** 2
+    sums = np.linalg.norm(values), values @ np.sin(angles), values @ np.cos(angles)
+    return list(map(float, sums))
+
+
 def _sample(leaf: Any) -> np.ndarray:
-    """Evenly spaced entries of a leaf, as finite float64 whose squares are finite too."""
+    """Evenly spaced entries of a leaf."""
     flat = on_host(leaf).reshape(-1)
-    flat = flat[:: flat.size // _SAMPLES_PER_LEAF | 1]  # an odd stride, to reach every column
+    return _finite(flat[:: flat.size // _SAMPLES_PER_LEAF | 1])  # odd, to reach every column
+
+
+def _finite(flat: np.ndarray) -> np.ndarray:
+    """As float64 whose squares are finite."""
     real = (flat.real + flat.imag if np.iscomplexobj(flat) else flat).astype(np.float64)
     return np.where(np.abs(real) < 1e100, real, 0.0)

@@ -12,9 +12,9 @@ import jax
 from metagrad._checks import PyTree, describe, named_leaves
 from metagrad._jaxpr.program import Program
 from metagrad._jaxpr.spelling import Spelling
+from metagrad._jaxpr.traits import Trait
 from metagrad._training.arrays import as_bytes, canonical
 from metagrad._training.manifest import another_run
-from metagrad.config import is_tuning
 
 _PARTS = "the optimizer, the schedule or the loss"
 
@@ -26,12 +26,18 @@ def of_programs(*programs: Program, shared: PyTree = None) -> dict[str, Any]:
     arrays = {id(array): array for array in closed_over}  # programs share their large arrays
     checksums = {key: of_values(array) for key, array in arrays.items()}
     return {
-        "software": software(),
+        "software": software(any(program.has(Trait.MESH) for program in programs)),
         "operations": spelling.operations,
         "numbers": list(dict.fromkeys(spelling.numbers)),
         "order of numbers": zlib.crc32(" ".join(spelling.numbers).encode()),
         "arrays": [[describe(array), checksums[id(array)]] for array in closed_over],
     }
+
+
+def of_derivatives(*programs: Program) -> int:
+    """A checksum of backward passes. It shows a hook, a solver or a rule that no value does."""
+    spelling = Spelling(*programs)
+    return zlib.crc32(f"{spelling.operations} {spelling.numbers}".encode())
 
 
 def of_values(tree: PyTree) -> int:
@@ -70,7 +76,11 @@ def is_certain(saved: dict[str, Any], current: dict[str, Any]) -> bool:
     """Whether a difference must be the user's: no upgrade changes a number and no operation."""
     has_same_operations = saved["operations"] == current["operations"]
     has_other_numbers = saved["order of numbers"] != current["order of numbers"]
-    return saved["software"] == current["software"] or (has_same_operations and has_other_numbers)
+    # Another JAX may round the user's arrays otherwise, but another metagrad does not.
+    libraries = {str(x["software"]).partition(", ")[2] for x in (saved, current)}
+    has_other_arrays = saved["arrays"] != current["arrays"] and len(libraries) == 1
+    is_changed = has_same_operations and (has_other_numbers or has_other_arrays)
+    return saved["software"] == current["software"] or is_changed
 
 
 def warn_of(folder: Path, difference: str, saved_with: str | None) -> None:
@@ -101,15 +111,18 @@ def _other_parts(saved: dict[str, Any], current: dict[str, Any]) -> str | None:
         return f"{_PARTS} does other operations"
     if saved["order of numbers"] != current["order of numbers"]:
         return f"{_PARTS} has other numbers"
-    return "the run closes over other arrays" if saved["arrays"] != current["arrays"] else None
+    if saved["arrays"] != current["arrays"]:
+        return "the run closes over other arrays"
+    if saved.get("derivatives", current.get("derivatives")) != current.get("derivatives"):
+        return "a hook, a solver or a custom rule gives another derivative"
+    return None
 
 
-def software() -> str:
+def software(has_mesh: bool) -> str:
     """What may change a traced program when the user's code has not changed."""
     versions = [f"{name} {version(name)}" for name in ("jax", "optax", "flax")]
-    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    options = [f"tuning {is_tuning()}", devices, *precision()]
-    return ", ".join([f"metagrad {_own_checksum():08x}", *versions, *options])
+    devices = f"{jax.device_count()} x " * has_mesh + jax.devices()[0].device_kind
+    return ", ".join([f"metagrad {_own_checksum():08x}", *versions, devices])
 
 
 def precision() -> list[str]:

@@ -91,6 +91,8 @@ def _typed(array: np.ndarray, dtype: str) -> Any:
 
 
 def _placed(leaf: Any, like: Any) -> Any:
+    if isinstance(like, jax.ShapeDtypeStruct) and like.sharding is not None:
+        return jax.device_put(leaf, like.sharding)
     if not isinstance(like, jax.Array) or not like.committed or is_key(leaf) != is_key(like):
         return leaf
     return placed_like(np.asarray(plain(leaf)), like)

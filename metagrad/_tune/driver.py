@@ -23,11 +23,12 @@ from metagrad._checks import (
     strongly_typed,
     whole_number,
 )
-from metagrad._jaxpr.program import Program, trace
+from metagrad._jaxpr.program import trace
+from metagrad._jaxpr.traits import Trait
 from metagrad._training import console, identity
 from metagrad._training.arrays import on_host
 from metagrad._training.hosts import Hosts
-from metagrad._training.manifest import TuneManifest
+from metagrad._training.manifest import TuneManifest, another_run
 from metagrad._trees import partition_real
 from metagrad._tune.journal import Journal
 from metagrad._tune.search import Point, Search
@@ -135,6 +136,10 @@ def tune(
             journal = Journal(folder, hosts, like, _manifest(value, start, space))
             for saved in journal.read()[:runs]:
                 record(*saved)
+            if history and program.has(Trait.CALLBACK):  # whose work no trace shows
+                was, now = history[0].value, float(on_host(compiled(program, start)[0]))
+                if not np.isclose(was, now, 1e-3, 0, equal_nan=True):
+                    raise another_run(folder, f"`train(start)` was {was:.4g} and is now {now:.4g}")
         is_quiet = not progress or jax.process_index() != 0
         bar = stack.enter_context(console.bar(len(history), runs, unit="run", disable=is_quiet))
         while len(history) < runs:
@@ -165,12 +170,12 @@ def _first_guesses(start: PyTree) -> PyTree:
 
 def _manifest(value: Callable[[PyTree], jax.Array], start: PyTree, space: Space) -> TuneManifest:
     with without_cost_options():
-        program: Program = trace(value, start)
+        program, gradient = trace(value, start), trace(jax.grad(value), start)
     coordinates = np.stack([space.first, space.least, space.most]).astype(np.float32)
     return TuneManifest(
         types=identity.of_types(start, "start"),
         space=identity.of_values(coordinates),
-        programs=identity.of_programs(program),
+        programs=identity.of_programs(program) | {"derivatives": identity.of_derivatives(gradient)},
     )
 
 

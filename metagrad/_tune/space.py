@@ -80,7 +80,9 @@ def _rounded(like: np.ndarray, rows: np.ndarray) -> np.ndarray:
     x, low, high, is_log = rows
     limits = jax.numpy.finfo(like.dtype)
     low = np.maximum(low, np.where(is_log, float(limits.tiny), float(limits.min)))
-    return x.clip(low, np.minimum(high, float(limits.max))).astype(like.dtype).reshape(like.shape)
+    x = x.clip(low, np.minimum(high, float(limits.max))).astype(like.dtype)
+    inwards = np.select([x < low, x > high], [np.inf, -np.inf], x).astype(like.dtype)
+    return np.nextafter(x, inwards).reshape(like.shape)
 
 
 def _by_leaf(names: list[str], bounds: Bounds) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 MOST_ENTRIES = 8
 _MOST_POINTS, _FITS, _CANDIDATES = 30, 60, 1500
 _REACH = 3.0  # how far from a good point a candidate may typically lie
+_LEAST_DISTANCE = 1e-3
 _STEEP = 3.0  # a warped slope beyond this is more likely chaos than trend
 
 
@@ -18,10 +19,11 @@ def most_promising(
     slopes: np.ndarray,
     box: tuple[np.ndarray, np.ndarray],
     rng: np.random.Generator,
-) -> np.ndarray:
-    """The position in `box` with the greatest expected improvement. Some value must be finite."""
-    from scipy import linalg, special
+) -> np.ndarray | None:
+    """The new position in `box` with the most expected improvement. Some value must be finite."""
+    from scipy import linalg, spatial, special
 
+    seen = spatial.KDTree(positions)
     values, slopes = _warped(values, slopes)
     distances = np.abs(positions - positions[values.argmin()]).max(1)
     kept = np.argsort(distances, kind="stable")[:_MOST_POINTS]
@@ -56,7 +58,9 @@ def most_promising(
     gain = values.min() - values.mean() - white @ projected
     spread = np.sqrt(variance * (1 - np.square(projected).sum(0)).clip(min=1e-12))
     z = gain / spread
-    return candidates[np.argmax(gain * special.ndtr(z) + spread * np.exp(-z * z / 2) / 2.5066)]
+    expected = gain * special.ndtr(z) + spread * np.exp(-z * z / 2) / np.sqrt(2 * np.pi)
+    is_new = seen.query(candidates)[0] > _LEAST_DISTANCE
+    return candidates[is_new][expected[is_new].argmax()] if is_new.any() else None
 
 
 def _warped(values: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -75,10 +75,11 @@ def _opened(opener: Opener) -> tuple[Any, np.ndarray | None]:
             f"it has {image.width}x{image.height} pixels, past the limit of {MOST_PIXELS:,}"
         )
     is_deep_colour = image.mode in ("RGB", "RGBA") and "16" in _raw_mode(image)[-3:]
+    bands = [1, 1, 1] if _raw_mode(image).startswith("LA") else [0, 1, 2]
     image = ImageOps.exif_transpose(image)
     if is_deep_colour:
         low = ImageOps.exif_transpose(_low_bytes(Image.open(io.BytesIO(content), "r", _FORMATS)))
-        return image, (np.asarray(image, np.int32) << 8 | np.asarray(low))[..., :3]
+        return image, np.asarray(image, np.int32)[..., :3] << 8 | np.asarray(low)[..., bands]
     if not image.mode.startswith(("I", "F")):
         return image, None
     values = np.asarray(image)  # Pillow would clip these to 8 bits, not scale them
@@ -99,6 +100,8 @@ def _low_bytes(image: Any) -> Any:
     """Of 16-bit colour, Pillow keeps the high bytes. In the other byte order, it keeps the low."""
     mode = _raw_mode(image)
     other = mode[:-1] + ("L" if mode.endswith("B") else "B")
+    if mode.startswith("LA"):  # grey with alpha has no such mode, but its four bytes make one
+        other = "RGBA"
     image.tile = [
         tile._replace(args=other if isinstance(tile.args, str) else (other, *tile.args[1:]))
         for tile in image.tile

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import types
 
 import jax
 import numpy as np
@@ -53,8 +55,23 @@ def in_a_class():
     return lambda: Config.target, functools.partial(setattr, Config, "target")
 
 
-@pytest.mark.parametrize("place", [in_a_global, in_a_dict, in_a_cell, in_an_object, in_a_class])
-@pytest.mark.parametrize("reader", ["loss", "schedule", "step"])
+def in_a_module():
+    settings = types.ModuleType("settings")
+    return lambda: settings.target, functools.partial(setattr, settings, "target")
+
+
+def behind(wrapper):
+    read, write = in_a_dict()
+    return wrapper(read), write
+
+
+PLACES = [in_a_global, in_a_dict, in_a_cell, in_an_object, in_a_class, in_a_module]
+WRAPPED = [(functools.partial(behind, wrapper), "loss") for wrapper in (jax.jit, jax.checkpoint)]
+
+
+@pytest.mark.parametrize(
+    ("place", "reader"), [*itertools.product(PLACES, ["loss", "schedule", "step"]), *WRAPPED]
+)
 def test_the_present_value_counts(place, reader):
     read, write = place()
     target = read if reader == "loss" else lambda: 1.0

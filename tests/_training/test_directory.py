@@ -237,6 +237,20 @@ def test_any_change_of_the_program_is_refused_by_name(tmp_path):
         assert_refused(tmp_path, scheduled(**changes), message)
     with jax.default_matmul_precision("highest"):
         assert_refused(tmp_path, scheduled(peak=0.2), "other numbers")
+    with mg.config.tuning(False):
+        assert_refused(tmp_path, scheduled(power=4), "the optimizer, the schedule or the loss")
+
+
+def test_a_small_part_of_the_initial_state_counts(tmp_path):
+    def run(rate, second):
+        state = {"p": {"w": np.ones(2**18), "rate": rate}}
+        state["p"]["w"][1] = second
+        return lambda state, _: (jax.tree.map(jnp.sin, state), None), state, mg.repeat(None, 1)
+
+    fit(run(1e-3, 1.0), tmp_path, settings={"name": "first"})
+    assert_refused(tmp_path, run(2e-3, 1.0), "initial state/p/rate")
+    assert_refused(tmp_path, run(1e-3, 2.0), "initial state/p/w")
+    fit(run(1e-3, 1 + 1e-7), tmp_path, settings={"name": "first"})  # as another processor rounds
 
 
 def test_precision_and_cost_options_make_no_other_run(tmp_path):

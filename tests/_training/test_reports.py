@@ -83,6 +83,10 @@ def test_load_while_running_and_without_like(tmp_path, monkeypatch):
     assert_identical(seen[1]["opt_state"]["0"]["mu"]["w"], state.opt_state[0].mu["w"])
     assert_identical(mg.load(tmp_path, jax.eval_shape(lambda: state)), state)
 
+    elsewhere = jax.sharding.SingleDeviceSharding(jax.devices()[-1])
+    like = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=elsewhere), state)
+    assert mg.load(tmp_path, like).params["w"].sharding == elsewhere
+
     def overtaken(*args):
         monkeypatch.undo()
         fit(tmp_path, 12, **options)

@@ -148,6 +148,28 @@ def test_it_resumes_and_extends(tmp_path, monkeypatch):
     assert contents(tmp_path) == before
 
 
+def test_what_a_callback_or_a_hook_does_is_part_of_the_search(tmp_path):
+    def run(target, factor):
+        def train(x):
+            wanted = jax.pure_callback(lambda: np.float64(target), jax.ShapeDtypeStruct((), float))
+            return (mg.hooks.map_grad(x, lambda g: factor * g) - wanted) ** 2
+
+        return tune(train, 1.0, runs=2, directory=tmp_path).value
+
+    assert run(3, 1.0) == run(3, 1.0)
+    with pytest.raises(ValueError, match="was 4 and is now 9"):
+        run(4, 1.0)
+    with pytest.raises(ValueError, match="another derivative"):
+        run(3, -1.0)
+
+
+def test_at_a_bound_no_run_passes_it_or_comes_twice(float32):
+    history = tune(lambda x: -x, 0.5, runs=12, bounds=(0, 0.99)).history
+    tried = [float(run.hyper) for run in history]
+    assert len(set(tried)) == len(tried)
+    assert 0.9899 < max(tried) <= 0.99
+
+
 @pytest.mark.filterwarnings("ignore:Resuming the run.*other software")
 def test_format_1_keeps_opening(tmp_path):
     """Never rewrite format_1/, which holds three runs."""

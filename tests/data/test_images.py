@@ -109,12 +109,13 @@ def deep(bits, dtype=np.uint16):
     return lambda image: Image.fromarray((np.asarray(image) / 255 * (2**bits - 1)).astype(dtype))
 
 
-def in_12_bit_colour(path):
+def in_12_bits(path, mode, kind):
     """Pillow cannot write this."""
     with Image.open(path) as image:
-        values = (np.asarray(image.convert("RGB")) / 255 * 4095).astype(">u2")
+        values = (np.asarray(image.convert(mode)) / 255 * 4095).astype(">u2")
+    values[..., 1] |= 0xFFFF * (mode == "LA")
     chunks = [
-        b"IHDR" + struct.pack(">2I5B", 4, 4, 16, 2, 0, 0, 0),
+        b"IHDR" + struct.pack(">2I5B", 4, 4, 16, kind, 0, 0, 0),
         b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in values)),
         b"IEND",
     ]
@@ -146,7 +147,8 @@ FORMS = {
     "16 bits": resave(lambda image: Image.fromarray(np.asarray(image).astype(np.uint16) * 257)),
     "10 bits": resave(deep(10)),
     "12 bits": resave(deep(12), ".tif"),
-    "12-bit colour": each_image(in_12_bit_colour),
+    "12-bit colour": each_image(lambda path: in_12_bits(path, "RGB", 2)),
+    "12 bits and alpha": each_image(lambda path: in_12_bits(path, "LA", 4)),
     "int32": resave(deep(8, np.int32), ".tif"),
     "int32 of 16 bits": resave(deep(16, np.int32), ".tif"),
     "a large profile": resave(lambda image: image, icc_profile=bytes(2**21)),

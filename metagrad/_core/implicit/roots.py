@@ -34,8 +34,8 @@ def root(
         residual: A function from a tree shaped like `solution` to another such tree.
         solution: Its root, from any solver. Integer leaves are held as they are.
         solver: Any `(matvec, b) -> x`, for `J` and its transpose. By default `solvers.gmres()`.
-        rtol: Taking the derivative issues a `solvers.ConvergenceWarning` if the root seems further
-            from `solution` than this share of its size. None turns that off, as for `implicit`.
+        rtol: Taking the derivative issues a `solvers.ConvergenceWarning` if a Newton step would
+            move `solution` by more than this share of its size. None spares that second solve.
 
     >>> def square_root(a):
     ...     return root(lambda x: x**2 - a, 2.0)
@@ -99,15 +99,20 @@ def _as_root(
     residual: Program, point: PyTree, solver: solvers.Solver, rtol: float | None
 ) -> PyTree:
     def solve(point: PyTree, b: PyTree) -> PyTree:
-        if residual.has(Trait.BACKWARD_RULE):  # which has no forward mode of its own
-            value, pullback = jax.vjp(lambda point: residual(point), point)
-            transposed = jax.linear_transpose(pullback, value)
-            matvec = jax.jit(lambda vector: tied(*transposed((vector,))))
-        else:
-            value, pushforward = jax.linearize(lambda point: residual(point), point)
-            matvec = jax.jit(lambda vector: tied(pushforward(tied(vector))))
         if rtol is not None:
-            warn_unless_root(value, matvec, point, rtol)
+            still = lax.stop_gradient((residual, point))
+            value, matvec = _linearised(*still)
+            warn_unless_root(guarded(solver)(matvec, value), still[1], rtol)
+        _, matvec = _linearised(residual, point)
         return tied(lax.custom_linear_solve(matvec, tied(b), guarded(solver), guarded(solver)))
 
     return as_root(residual, trace(solve, point, point), point)
+
+
+def _linearised(residual: Program, point: PyTree) -> tuple[PyTree, solvers.Matvec]:
+    if residual.has(Trait.BACKWARD_RULE):  # which has no forward mode of its own
+        value, pullback = jax.vjp(lambda point: residual(point), point)
+        transposed = jax.linear_transpose(pullback, value)
+        return value, jax.jit(lambda vector: tied(*transposed((vector,))))
+    value, pushforward = jax.linearize(lambda point: residual(point), point)
+    return value, jax.jit(lambda vector: tied(pushforward(tied(vector))))

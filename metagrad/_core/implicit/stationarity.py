@@ -32,7 +32,7 @@ def warn_unless_stationary(
     point = lax.stop_gradient(point)
     grads = lax.stop_gradient(gradient(point))
     slope = norm(grads)
-    direction = _unit(grads)
+    direction = jax.tree.map(lambda g: (g / jnp.where(slope > 0, slope, 1)).astype(g.dtype), grads)
     length = slope / dot(direction, lax.stop_gradient(curvature(direction)))
     step = tree.cast_like(tree.scale(-length, direction), point)
     remaining = dot(direction, lax.stop_gradient(gradient(tree.add(point, step))))
@@ -42,22 +42,10 @@ def warn_unless_stationary(
     call_host_if_any(functools.partial(_warn, rtol))((slope > 0) & is_real & is_off, share)
 
 
-def warn_unless_root(
-    residual: PyTree, jacobian: Callable[[PyTree], PyTree], point: PyTree, rtol: float
-) -> None:
-    """Estimate the way left to the root, from how fast the residual changes along itself.
-
-    An iteration that stopped early leaves its residual along the direction that converges slowest.
-    """
-    residual, point = lax.stop_gradient((residual, point))
-    rate = norm(lax.stop_gradient(jacobian(_unit(residual))))
-    share, is_real = _judged(largest(residual) / rate, point)
+def warn_unless_root(newton_step: PyTree, point: PyTree, rtol: float) -> None:
+    """Judge by the way left to the root. A residual's size depends on its equation's units."""
+    share, is_real = _judged(largest(newton_step), point)
     call_host_if_any(functools.partial(_warn_of_root, rtol))(is_real & (share > rtol), share)
-
-
-def _unit(vector: PyTree) -> PyTree:
-    length = norm(vector)
-    return jax.tree.map(lambda x: (x / jnp.where(length > 0, length, 1)).astype(x.dtype), vector)
 
 
 def _judged(moved: jax.Array, point: PyTree) -> tuple[jax.Array, jax.Array]:

@@ -24,7 +24,7 @@ from metagrad._training.hosts import Hosts
 from metagrad._training.manifest import another_run
 from metagrad._training.replay import budget
 from metagrad._training.replay.passes import Passes, gradient_name
-from metagrad._training.replay.pieces import Pieces, require_queries, trace_pieces
+from metagrad._training.replay.pieces import Pieces, backward_passes, require_queries, trace_pieces
 from metagrad._training.replay.programs import Programs
 from metagrad._training.replay.rows import Rows
 from metagrad._training.replay.shelves import BATCHES, DIGESTS, InMemory, OnDisk, ReplayManifest
@@ -133,7 +133,7 @@ def run_pieces(
             shelf = OnDisk(options.path, hosts)
         run = _Run(programs, rows, shelf, options)
         if isinstance(shelf, OnDisk):
-            run.open(shelf, _identity(pieces, meta, queries, rows.steps))
+            run.open(shelf, _identity(pieces, meta, queries, rows))
         if not run.is_finished:
             run.prepare()
             run.finish()
@@ -305,16 +305,18 @@ def _next_save(seconds_per_save: float) -> float:
     return time.monotonic() + max(_LEAST_SECONDS, _WORK_PER_SAVE * seconds_per_save)
 
 
-def _identity(pieces: Pieces, meta: PyTree, queries: PyTree, steps: int) -> dict[str, Any]:
+def _identity(pieces: Pieces, meta: PyTree, queries: PyTree, rows: Rows) -> dict[str, Any]:
     measured = identity.of_types(pieces.measure.outputs, "the measurement")
+    programs = identity.of_programs(pieces.begin, pieces.step, pieces.measure)
+    backward = backward_passes(pieces, meta, rows.template.xs, queries)
     return {
         "sizes": [
-            ["the number of steps", steps],
+            ["the number of steps", rows.steps],
             *measured,
             *identity.of_types(queries, "queries"),
         ],
         "state": identity.of_types(pieces.state_types, "state"),
         "meta": identity.of_types(meta, "meta"),
         "values": {"`meta`": identity.of_values(meta), "`queries`": identity.of_values(queries)},
-        "programs": identity.of_programs(pieces.begin, pieces.step, pieces.measure),
+        "programs": programs | {"derivatives": identity.of_derivatives(*backward)},
     }

@@ -12,6 +12,7 @@ from metagrad._checks import PyTree, describe, leading_length, named_leaves, req
 from metagrad._core.loop.loop import Leaves, Loop
 from metagrad._jaxpr.arrays import Arrays, is_staging, row_shapes
 from metagrad._jaxpr.program import Program, trace
+from metagrad._jaxpr.slopes import near
 from metagrad._rules.exact import trace_exact
 from metagrad._training.arrays import plain, typed
 from metagrad._trees import combine, is_inexact
@@ -112,6 +113,29 @@ def live_positions(pieces: Pieces, meta: PyTree) -> list[int]:
         needed |= more
     types = jax.tree.leaves(pieces.begin.outputs)
     return [i for i in sorted(reached & needed) if is_inexact(types[i])]
+
+
+def backward_passes(pieces: Pieces, meta: PyTree, xs: PyTree, queries: PyTree) -> list[Program]:
+    """The derivatives of the three programs, by all that `meta` reaches the measurement through."""
+    live, state = live_positions(pieces, meta), jax.tree.leaves(pieces.begin.outputs)
+    shared = len(pieces.begin.outputs[0])
+
+    def backward(program: Program, given: Arrays, row: PyTree, by: Any, of: list[int]) -> Program:
+        def pulled(given: Arrays, row: PyTree) -> PyTree:
+            def chosen(given: Arrays) -> Arrays:
+                return [jax.tree.leaves(program(given, row))[i] for i in of]
+
+            values, pullback = jax.vjp(near(chosen, given), {i: given[i] for i in by})
+            return pullback(values)
+
+        return trace(pulled, given, row_shapes(row))
+
+    leaves, carried = jax.tree.leaves(meta), [i - shared for i in live if i >= shared]
+    return [
+        backward(pieces.begin, leaves, None, range(len(leaves)), live),
+        backward(pieces.step, state, xs, live, carried),
+        backward(pieces.measure, state, queries, live, [0]),
+    ]
 
 
 def require_queries(queries: PyTree) -> None:

@@ -15,6 +15,7 @@ from tests.support import assert_close, finite_difference
 RNG = np.random.default_rng(0)
 X, Y, W = RNG.normal(size=(12, 6)), RNG.normal(size=12), RNG.normal(size=(6, 6)) / 4
 META, DIRECTION = np.array([0.15, 1.0]), np.array([0.3, -0.7])
+UNITS = np.array([1e4, 1.0])
 
 
 def descended(meta, w):
@@ -124,6 +125,7 @@ def test_gmres_on_random_systems_of_any_scale(float32):
     [
         (solved(lasso, 5), "does not solve its equations"),
         (solved(lasso, 5, rtol=None), None),
+        (lambda meta: mg.root(lambda x: UNITS * (x**2 - meta), META**0.5 + 0.5 / UNITS), "off by"),
         (solved(equilibrium, solver=solvers.cg(10)), "solvers.cg stopped"),
         (lambda meta: mg.root(lambda x: x**3 - meta + META, jnp.zeros(2)), "solvers.gmres stopped"),
     ],
@@ -132,7 +134,7 @@ def test_a_wrong_derivative_warns(solution, words):
     with warnings.catch_warnings(record=True, action="always") as caught:
         jax.block_until_ready(jax.jit(jax.grad(lambda meta: solution(meta).sum()))(META))
         jax.effects_barrier()
-    assert [words in str(warning.message) for warning in caught] == [True] * bool(words)
+    assert any(words in str(warning.message) for warning in caught) if words else not caught
 
 
 def test_mistakes():

@@ -179,3 +179,20 @@ def test_real_kills_at_random_moments_of_both_passes(tmp_path):
     assert passes.count("forward") >= 1
     assert passes.count("backward") >= 3
     assert_close(problems.replay(tmp_path / "run"), problems.expected())
+
+
+@pytest.mark.parametrize("place", ["start", "step", "measure"])
+def test_another_derivative_of_the_same_values_is_refused(place, tmp_path):
+    def run(limit):
+        def at(where, x):
+            return mg.hooks.map_grad(x, lambda g: g.clip(-limit, limit)) if where == place else x
+
+        def make(rate):
+            return lambda w, _: (at("step", w) * rate, None), at("start", rate)
+
+        arguments = make, 2.0, mg.repeat(None, 2), lambda w: at("measure", w)
+        return mg.replay(*arguments, directory=tmp_path, progress=False)
+
+    assert run(10.0) == run(10.0) == (8, 12)
+    with pytest.raises(ValueError, match="gives another derivative"):
+        run(0.1)

@@ -104,11 +104,12 @@ def labels(args: argparse.Namespace) -> None:
     """How well harm to a clean target finds flipped labels, and the rank correlation."""
     task = Classifier(args, 0.1)
     job, is_flipped = task.job, task.is_flipped
+    # The mean loss on all target rows, and then three of them alone.
+    shares = np.vstack([np.full(args.targets, 1 / args.targets), np.eye(args.targets)[:3]])
+    shares = shares if args.check else shares[:1]
 
     def measure(params: Any) -> jax.Array:
-        """The mean margin of all target rows, and then the losses of three of them."""
-        losses = job.losses(params, task.target)
-        return jnp.append(jnp.log(jnp.expm1(losses)).mean(), losses[: 3 * bool(args.check)])
+        return shares @ job.losses(params, task.target)
 
     scores = np.asarray(mg.attribution.influence(job.train, measure, TRAIN_ROWS))
     for name, found in {"influence": scores[0], "training loss": task.training_losses}.items():
@@ -117,7 +118,7 @@ def labels(args: argparse.Namespace) -> None:
     if args.check:
         key = jax.random.key(args.seed)
         checked = mg.attribution.check(job.train, measure, scores, key, retrainings=args.check)
-        print(f"Rank correlations, of the margin and of each row: {checked.rank_correlations}")
+        print(f"Rank correlations, of the mean and of each row: {checked.rank_correlations}")
 
 
 def select(args: argparse.Namespace) -> None:
@@ -175,7 +176,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--check", type=int, default=20, help="retrainings")
     parser.add_argument("--packages", nargs=2, default=["email", "tkinter"])
-    parser.add_argument("--targets", type=int, default=256, help="rows with the right label")
+    parser.add_argument("--targets", type=int, default=64, help="rows with the right label")
     parser.add_argument("--out", type=Path, help="by default, a temporary folder")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

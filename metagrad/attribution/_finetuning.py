@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from optax import softmax_cross_entropy_with_integer_labels as _cross_entropy
 
 from metagrad import models
@@ -24,8 +23,7 @@ from metagrad.models._lora import thawed
 # A meta-gradient's bytes per token, for each unit of a layer's width and each word predicted.
 _BYTES_PER_UNIT, _BYTES_PER_WORD = 400, 24
 # By whether it is LoRA, and whether a classifier.
-_RATES = {(True, False): 8e-4, (True, True): 6e-4, (False, False): 1e-5, (False, True): 2e-5}
-_HEAD_BOOST = 5  # the logits are linear in a new last layer, so it learns faster than the adapters
+_RATES = {(True, False): 8e-4, (True, True): 1.2e-3, (False, False): 1e-5, (False, True): 2e-5}
 _OFFSET, _OFFSET_BATCHES = "offset of the logits", 3
 
 
@@ -44,7 +42,7 @@ class Finetuning:
         batch_size: By default a third of the rows, from 16 to 256.
         max_length: Longer rows are cut to this many tokens.
         rate: How far a step moves a typical weight at most. By default 8e-4 with LoRA and 1e-5
-            without, or 6e-4 and 2e-5 for a classifier.
+            without, or 1.2e-3 and 2e-5 for a classifier.
         seed: For the order of the rows, the adapters and a new head.
 
     Attributes:
@@ -77,7 +75,7 @@ class Finetuning:
         self.texts, self.classes = texts, self._encoder.classes
         net = models.split(module if lora is None else _pretrained.untied(module))
         self._net = net if lora is None else models.lora(net, jax.random.key(seed), rank=lora)
-        if lora and has_new_head:
+        if lora and has_new_head and module.config.num_labels > lora:  # an adapter is too narrow
             self._net = thawed(self._net, _head.last_layer(module)[0])
         self.start, self._is_lora = self._net.params, lora is not None
         rows = self._encoder(texts)
@@ -121,10 +119,7 @@ class Finetuning:
             return self._scale * (_row_weights(rows, own) * losses).mean()
 
         parts = 1 if self._is_centred else self._recipe.microbatches
-        boost = optax.masked(
-            optax.scale(_HEAD_BOOST), jax.tree.map_with_path(_is_thawed, self.start)
-        )
-        learner = Learner(loss, optax.chain(self._recipe.optimizer(), boost), microbatches=parts)
+        learner = Learner(loss, self._recipe.optimizer(), microbatches=parts)
         params = unroll(learner.step, learner.init(self.start), each(self._order))[0].params
         if not self._is_centred:
             return params
@@ -206,10 +201,6 @@ def _row_weights(rows: dict[str, Any], weights: jax.Array) -> jax.Array:
 
 def _without_offset(params: PyTree) -> PyTree:
     return {name: value for name, value in params.items() if name != _OFFSET}
-
-
-def _is_thawed(path: tuple[Any, ...], _: jax.Array) -> bool:
-    return path[-1].key == "base"
 
 
 def _frozen_if_down(path: tuple[Any, ...], factor: jax.Array) -> jax.Array:

@@ -17,8 +17,7 @@ TEXTS = data.Texts(["the cat runs", "", "a saw", "owl runs runs runs runs"], ["x
 def test_the_loss_is_pytorchs_and_the_tokens_scores_add_up(kind, tiny_models, tmp_path):
     import torch
 
-    rate = 0.03 if kind == "language" else 0.006  # a new head moves five times as far
-    job = attribution.Finetuning(tiny_models[kind], TEXTS, lora=2, max_length=4, rate=rate)
+    job = attribution.Finetuning(tiny_models[kind], TEXTS, lora=2, max_length=4, rate=0.03)
     rows = job.encode(TEXTS)
     assert (job.shape, job.settings["cut"], job.settings["empty"]) == ((4, 4), 1, 1)
     assert job.tokens(3) == ["owl", " runs", " runs", " runs", " runs"]

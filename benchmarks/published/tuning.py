@@ -3,8 +3,8 @@
     python -m benchmarks.tuning [--only mnist noisy omniglot] [--seeds 5] [--quick]
 
 All sides start from one random first guess, and search the same ranges. With 2 hyperparameters,
-`tune` has 20 runs and the others 20 or 200. With many, they get the wall time that `tune` took, and
-each side pays for its own compiling.
+`tune` has 20 runs and the others 20 or 200. With many, it has 60, they get the wall time that it
+took, and each side pays for its own compiling.
 """
 
 import argparse
@@ -163,7 +163,9 @@ def contest(problem: Problem, splits: list[Data], seed: int, is_large: bool) -> 
     began = time.perf_counter()
     bounds = {name: RANGES[name] for name in start}
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-        tuned = mg.tune(train, start, runs=RUNS, bounds=bounds, progress=False)
+        tuned = mg.tune(
+            train, start, runs=3 * RUNS if is_large else RUNS, bounds=bounds, progress=False
+        )
     seconds, began = time.perf_counter() - began, time.perf_counter()
     compiled = jax.jit(train).lower(start, splits, key).compile()
     left = seconds - (time.perf_counter() - began)

@@ -2,9 +2,11 @@
 
 The sizes of meta-gradients span many orders, so steps go by their signs, and each entry has a
 length of its own, as in Rprop (Riedmiller and Braun 1993). Values decide whether a step is kept.
-With few entries, such steps take turns with a model of the whole surface. Each goes on if it pays.
+Such steps take turns with a model of the whole surface, which moves groups of entries together.
+Each goes on while it pays.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +20,10 @@ _CALMER = 1.5  # how far all positive entries fall, when there is nothing else t
 _SHORT, _LEAST_LENGTH = 0.25, 1e-4  # over a short step, a smooth function has no bump
 _MISFITS = 2
 _WILD = 20  # a slope that promises this many times the whole value is chaos
-_PAYING = 0.02  # of all that has been gained
+_LEAST_REACH, _MOST_REACH, _NARROWING = 0.4, 4.0, 0.7  # of the model, from a good run
+_MOST_GUESSES = 4
+_PAYING = 0.005  # of all that has been gained
+_PLATEAU = 0.05  # until the value has fallen by this share, the model keeps its reach
 
 
 class Point(NamedTuple):
@@ -36,10 +41,11 @@ class Search:
         self._space, self._rounding = space, rounding
         self._points: list[Point] = []
         self._best: Point | None = None
+        self._calmed: Point | None = None  # the last point from which calmer training was tried
         self._lengths = np.full(space.first.shape, _FIRST_LENGTH)
         self._misfits = 0  # steps whose values their slopes cannot explain
         self._guesses = 0  # blind runs in a row that gained nothing
-        self._gained = 0.0
+        self._gained, self._reach = 0.0, _MOST_REACH
         self._is_models_turn = self._has_seen_slope = self.is_rough = False
 
     def next(self) -> np.ndarray | None:
@@ -48,10 +54,10 @@ class Search:
         if best is None:  # too large a rate is what most often diverges
             return space.first - _CALMER * len(self._points) * self._calmer()
         if self._is_models_turn:
-            positions, values, slopes = map(np.array, zip(*self._points, strict=True))
-            rng = np.random.default_rng(len(values))
-            return surface.most_promising(positions, values, slopes, (space.least, space.most), rng)
-        return best.position + self._guess() if self._is_blind(best) else self._downhill(best)
+            return self._modelled(best)
+        if self._is_blind(best):
+            return best.position - _CALMER * self._calmer()
+        return self._downhill(best)
 
     def tell(self, point: Point) -> None:
         """Learn from a run."""
@@ -62,15 +68,15 @@ class Search:
         if best is not None:
             self._adapt(best, point)
         self._has_seen_slope |= self._best is point and bool(point.slope.any())
-        if best is not None and len(self._lengths) <= surface.MOST_ENTRIES:
+        if best is not None:
             self._take_turns(best, point if self._best is point else best)
 
     def _adapt(self, best: Point, point: Point) -> None:
         is_finite = np.isfinite(point.value) and np.isfinite(point.slope).all()
         if self._is_blind(best):
             self.is_rough, self._guesses = True, self._guesses + 1
-            if self._best is point:
-                self._lengths[:], self._misfits, self._guesses = _FIRST_LENGTH, 0, 0
+            if self._best is point or (self._misfits and self._guesses > _MOST_GUESSES):
+                self._lengths[:], self._misfits, self._guesses = _FIRST_LENGTH / 2, 0, 0
         elif self._is_models_turn:
             if self._best is point:
                 half = np.abs(point.position - best.position) / 2
@@ -83,8 +89,11 @@ class Search:
 
     def _take_turns(self, before: Point, best: Point) -> None:
         self._gained += before.value - best.value
+        if self._is_models_turn and self._gained > _PLATEAU * abs(best.value):
+            factor = _NARROWING if best is before else 1 / _NARROWING
+            self._reach = min(max(factor * self._reach, _LEAST_REACH), _MOST_REACH)
         if self._is_blind(best):
-            self._is_models_turn = self._guesses > 0
+            self._is_models_turn, self._calmed = best is self._calmed, best
         elif self._downhill(best) is None:
             self._is_models_turn = True
         elif before.value - best.value <= _PAYING * self._gained:
@@ -104,14 +113,24 @@ class Search:
         is_log = self._space.is_log
         return is_log if is_log.any() else np.ones(is_log.shape)
 
-    def _guess(self) -> np.ndarray:
-        """A long step that ignores the slope: towards calmer training, then to and fro."""
-        if not self._guesses:
-            return -_CALMER * self._calmer()
-        leaf_of, is_mirror = self._space.leaf_of, self._guesses % 2 == 0
-        rng = np.random.default_rng(len(self._points) - is_mirror)
-        step = rng.normal(size=leaf_of[-1] + 1)[leaf_of] + rng.normal(size=leaf_of.size) / 3
-        return -step if is_mirror else step
+    def _modelled(self, best: Point) -> np.ndarray | None:
+        space, points = self._space, self._points
+        total = functools.partial(np.bincount, space.group_of)
+
+        def mean(position: np.ndarray) -> np.ndarray:
+            return total(position) / total()
+
+        found = surface.most_promising(
+            np.array([mean(point.position) for point in points]),
+            np.array([point.value for point in points]),
+            np.array([total(point.slope) for point in points]),
+            (mean(space.least), mean(space.most)),
+            self._reach,
+            np.random.default_rng(len(points)),
+        )
+        if found is None:
+            return None if self._is_blind(best) else self._downhill(best)
+        return best.position + (found - mean(best.position))[space.group_of]
 
     def _count_misfit(self, start: Point, end: Point) -> None:
         step = end.position - start.position

@@ -11,6 +11,7 @@ from metagrad._checks import PyTree, path_name
 Bounds: TypeAlias = tuple[Any, Any] | Mapping[str, tuple[Any, Any]] | None
 
 _HEADROOM = 1.02  # so that an upper bound is a few steps away, and not infinitely many
+_MOST_GROUPS = 8
 _MOST_FACTOR = 1e12  # from a first guess, so that nothing leaves the range of a float
 
 
@@ -32,7 +33,7 @@ class Space:
             np.concatenate([np.ravel(part) for part in column]) for column in columns
         )
         self.is_log = is_log
-        self.leaf_of = np.repeat(np.arange(len(named)), [x.size for x in named.values()])
+        self.group_of = _groups({name: x.size for name, x in named.items()})
         self._ceiling = np.where(is_log, _HEADROOM * self._high, np.inf)
         self.first = self._position(first)
         self.least = self._position(
@@ -74,6 +75,18 @@ class Space:
 def flat(tree: PyTree) -> np.ndarray:
     """All entries, in float64."""
     return np.concatenate([np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(tree)])
+
+
+def _groups(sizes: dict[str, int]) -> np.ndarray:
+    """Number each entry by its group: itself, its leaf or its branch, whichever are few enough."""
+    if sum(sizes.values()) <= _MOST_GROUPS:
+        return np.arange(sum(sizes.values()))
+    paths = [name.split("/") for name, size in sizes.items() if size]
+    for depth in range(max(map(len, paths)), -1, -1):
+        branches, numbers = np.unique(["/".join(x[:depth]) for x in paths], return_inverse=True)
+        if len(branches) <= _MOST_GROUPS:
+            break
+    return numbers.repeat([size for size in sizes.values() if size])
 
 
 def _rounded(like: np.ndarray, rows: np.ndarray) -> np.ndarray:

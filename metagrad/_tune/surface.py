@@ -1,4 +1,4 @@
-"""A Gaussian process through the values and slopes of a few hyperparameters.
+"""A Gaussian process through the values and slopes in a few dimensions.
 
 It looks past the nearest dip, and averages over roughness, which steps along a slope cannot. See
 Wu et al. (2017, arXiv 1703.04389) for Bayesian optimisation with gradients.
@@ -6,9 +6,7 @@ Wu et al. (2017, arXiv 1703.04389) for Bayesian optimisation with gradients.
 
 import numpy as np
 
-MOST_ENTRIES = 8
 _MOST_POINTS, _FITS, _CANDIDATES = 30, 60, 1500
-_REACH = 3.0  # how far from a good point a candidate may typically lie
 _LEAST_DISTANCE = 1e-3
 _STEEP = 3.0  # a warped slope beyond this is more likely chaos than trend
 
@@ -18,9 +16,10 @@ def most_promising(
     values: np.ndarray,
     slopes: np.ndarray,
     box: tuple[np.ndarray, np.ndarray],
+    reach: float,
     rng: np.random.Generator,
 ) -> np.ndarray | None:
-    """The new position in `box` with the most expected improvement. Some value must be finite."""
+    """The new position with the most expected improvement, in `box` and about within `reach`."""
     from scipy import linalg, spatial, special
 
     seen = spatial.KDTree(positions)
@@ -50,8 +49,8 @@ def most_promising(
     _, logs, factor, variance, white = fit
 
     origins = positions[np.argsort(values)[rng.geometric(0.5, _CANDIDATES).clip(max=count) - 1]]
-    reach = _REACH * 10 ** rng.uniform(-2, 0, (_CANDIDATES, 1))
-    candidates = (origins + reach * rng.normal(size=origins.shape)).clip(*box)
+    scales = reach / np.sqrt(entries) * 10 ** rng.uniform(-1.5, 0, (_CANDIDATES, 1))
+    candidates = (origins + scales * rng.normal(size=origins.shape)).clip(*box)
     kernel, by_first, _, _ = _matern(positions, candidates, np.exp(logs[2:]))
     cross = np.concatenate([kernel, by_first.transpose(0, 2, 1).reshape(-1, _CANDIDATES)])
     projected = linalg.solve_triangular(factor, cross, lower=True)

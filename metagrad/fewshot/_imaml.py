@@ -16,8 +16,9 @@ from metagrad.fewshot._method import Criterion, Model, require_trained
 class IMAML(MAML):
     """Minimise `loss + strength / 2 * |params - start|**2`, and differentiate that minimum.
 
-    Memory does not depend on `steps`. The gradient is exact only if the steps reach the minimum
-    and the solver converges.
+    The gradient solves `(I + hessian(loss) / strength) @ gradient = grad(query_loss)` there
+    (Rajeswaran et al. 2019), so memory does not depend on `steps`. It is exact only if the steps
+    reach the minimum and the solver converges.
 
     Args:
         model: What `models.split` returns, or a plain function `model(params, x)`.

@@ -26,6 +26,9 @@ from metagrad.fewshot._method import (
 class MAML(Method):
     """Learn a start from which a few steps fit a task (Finn, Abbeel and Levine 2017).
 
+    It minimises `query_loss(adapted)` over `start`. With one step of SGD,
+    `adapted = start - rate * grad(support_loss)(start)`.
+
     Args:
         model: What `models.split` returns, or a plain function `model(params, x)`.
         criterion: `criterion(outputs, y)`. Its mean is the loss.
@@ -58,7 +61,9 @@ class MAML(Method):
 
 
 class FirstOrderMAML(MAML):
-    """MAML without second derivatives: the query gradient at the adapted parameters.
+    """MAML without second derivatives (Finn, Abbeel and Levine 2017).
+
+    The start's gradient is taken to be `grad(query_loss)(adapted)`.
 
     >>> method = FirstOrderMAML(lambda w, x: x @ w, optax.squared_error, optax.sgd(0.01))
     """
@@ -87,7 +92,8 @@ class Reptile(MAML):
 class ANIL(MAML):
     """MAML that adapts only the head, and meta-learns the rest (Raghu et al. 2020).
 
-    `head` picks the leaves to adapt, as a Learner's `trainable` does.
+    A step of SGD is `head -= rate * grad(support_loss)(head, body)`. `head` picks the leaves to
+    adapt, as a Learner's `trainable` does.
 
     >>> model = lambda params, x: jnp.tanh(x @ params["body"]) @ params["head"]
     >>> method = ANIL(model, optax.squared_error, optax.sgd(0.1), head=lambda path: path == "head")
@@ -113,7 +119,8 @@ class ANIL(MAML):
 class MetaSGD(MAML):
     """MAML that also learns a rate for every entry, starting from `rate` (Li et al. 2017).
 
-    With `max_norm`, each inner gradient is first clipped to that length.
+    A step is `params -= rates * grad(support_loss)(params)`. With `max_norm`, each inner gradient
+    is first clipped to that length.
 
     >>> meta, _ = MetaSGD(lambda w, x: x @ w, optax.squared_error, rate=0.5).init(jnp.zeros(2))
     >>> meta["rates"].tolist()

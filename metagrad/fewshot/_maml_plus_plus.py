@@ -28,8 +28,9 @@ _LEAST_EARLY_SHARE = 0.03
 class MAMLPlusPlus(Method):
     """MAML with a rate per step and leaf, a query loss after every step, and per-step batch norm.
 
-    Each inner step has its own model state, and its own copy of the `norms` leaves. Steps beyond
-    `steps` reuse the last one's.
+    It minimises `sum(weight[k] * query_loss(params after step k))` (Antoniou, Edwards and Storkey
+    2019). Each inner step has its own model state, and its own copy of the `norms` leaves. Steps
+    beyond `steps` reuse the last one's.
 
     Args:
         model: What `models.split` returns, or a plain function `model(params, x)`.

@@ -12,8 +12,9 @@ from metagrad.fewshot._method import Criterion, Method, Model, require_trained
 class ProtoNet(Method):
     """Classify by the distance to each class's mean embedding. Nothing is adapted by gradient.
 
-    The model's outputs are the embeddings, and `predict` returns minus the squared distances as
-    logits. The adapted `params` are `{"embedding": ..., "prototypes": ...}`.
+    The model's outputs are the embeddings, and `logits[c] = -|model(x) - prototypes[c]|**2`
+    (Snell, Swersky and Zemel 2017).
+    The adapted `params` are `{"embedding": ..., "prototypes": ...}`.
 
     Args:
         model: What `models.split` returns, or a plain function `model(params, x)`.

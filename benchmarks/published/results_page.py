@@ -54,8 +54,8 @@ limit, and test a running average of the parameters.
 All use the fully connected network, 5-way 1-shot, with 16 tasks per step. Each method gets the same
 time: four short trials scored on 100 validation characters, then one run of the best. The time is
 short, so a method with cheap steps has an advantage, and none has converged. MAML's steps are
-[low-rank](performance.md#what-is-tuned-on-a-cpu) on this network. Reptile meta-trains with 5 shots. iMAML has
-strength 2, and five steps of conjugate gradients damped by the inverse of the inner rate.
+[low-rank](performance.md#what-is-tuned-on-a-cpu) on this network. Reptile meta-trains with 5 shots.
+iMAML has strength 2, and five steps of conjugate gradients damped by the inverse of the inner rate.
 
 | method | test, % | steps | minutes | inner rate | inner steps, training / test | Adam's rate |
 |---|--:|--:|--:|--:|--:|--:|

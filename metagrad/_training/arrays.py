@@ -54,6 +54,11 @@ def placed_like(array: np.ndarray, like: jax.Array) -> jax.Array:
     return typed(jax.make_array_from_callback(array.shape, sharding, array.__getitem__), like)
 
 
+def copied(leaf: jax.Array) -> jax.Array:
+    """`leaf` in memory of its own, on the same devices."""
+    return jax.device_put(leaf, leaf.sharding if spans_hosts(leaf) else None, may_alias=False)
+
+
 def placed(arrays: list[np.ndarray], types: list[Any], *, own: bool = False) -> list[jax.Array]:
     """Arrays on the devices that their types name. Unless `own`, a CPU may read them in place."""
     shardings = [like.sharding for like in types]

@@ -15,6 +15,7 @@ from metagrad._core.loop.feeds import Feed, Stream, each, require_feed
 from metagrad._training.arrays import (
     as_bytes,
     canonical,
+    copied,
     is_key,
     on_host,
     plain,
@@ -166,7 +167,7 @@ class Streamed:
     def _copy(self, leaf: Any) -> Any:
         """A loader may write its next batch into the same memory."""
         if self._stays(leaf):
-            return jax.device_put(leaf, may_alias=False)
+            return copied(leaf)
         return leaf if is_key(leaf) else on_host(leaf).copy()
 
     def _leaves(self, batch: PyTree, index: int) -> _Leaves:

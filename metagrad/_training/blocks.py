@@ -20,7 +20,7 @@ from metagrad._core.loop.feeds import Feed, Stream
 from metagrad._core.loop.loop import Leaves, Loop, Step, prepare
 from metagrad._jaxpr.arrays import is_staging, row_at, zeros_of
 from metagrad._jaxpr.costs import measure
-from metagrad._training.arrays import on_host, plain, spans_hosts, typed
+from metagrad._training.arrays import copied, on_host, plain, spans_hosts, typed
 from metagrad._training.batches import Stored, Streamed
 from metagrad._trees import combine
 from metagrad.config import without_cost_options
@@ -80,7 +80,7 @@ class Blocks:
     def _call(self, carry: Leaves, start: int, count: int, *, keeps: bool = True) -> Any:
         xs, offset = self.batches.rows(start, count)
         if keeps or carry is self.initial:
-            carry = jax.device_put(carry, may_alias=False)
+            carry = jax.tree.map(copied, carry)
         return self._compiled(self._loop, carry, xs, offset, count)
 
     def run(

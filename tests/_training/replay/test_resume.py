@@ -163,9 +163,9 @@ def test_real_kills_at_random_moments_of_both_passes(tmp_path):
     environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
     while True:
         with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
-            for _ in range(rng.randint(3, 7)):
+            for _ in range(rng.randint(3, 7) if passes else 3):
                 process.stdout.readline()  # one for each step in either direction
-            time.sleep(rng.uniform(0, 0.01))
+            time.sleep(rng.uniform(0, 0.02))
             if passes[-1:] != ["ended"]:
                 process.kill()
             process.communicate()

@@ -1,6 +1,7 @@
 """A replay that saves and prints a line after each step, for test_resume.py to kill."""
 
 import sys
+import time
 
 import jax
 
@@ -10,6 +11,7 @@ from tests._training.replay import problems
 
 def save_at_once(seconds):
     print(flush=True)
+    time.sleep(0.01)  # or a whole pass is over before the kill arrives
     return 0
 
 

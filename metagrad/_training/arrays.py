@@ -54,22 +54,23 @@ def placed_like(array: np.ndarray, like: jax.Array) -> jax.Array:
     return typed(jax.make_array_from_callback(array.shape, sharding, array.__getitem__), like)
 
 
-def copied(leaf: jax.Array) -> jax.Array:
-    """`leaf` in memory of its own, on the same devices."""
-    return jax.device_put(leaf, leaf.sharding if spans_hosts(leaf) else None, may_alias=False)
+def copied(tree: PyTree) -> PyTree:
+    """Arrays in memory of their own, on the same devices."""
+    # JAX needs a sharding across hosts. Elsewhere one would commit an uncommitted leaf.
+    shardings = jax.tree.map(lambda leaf: leaf.sharding if spans_hosts(leaf) else None, tree)
+    return jax.device_put(tree, shardings, may_alias=False)
 
 
 def placed(arrays: list[np.ndarray], types: list[Any], *, own: bool = False) -> list[jax.Array]:
     """Arrays on the devices that their types name. Unless `own`, a CPU may read them in place."""
-    shardings = [like.sharding for like in types]
     if not any(map(spans_hosts, types)):
-        leaves = jax.device_put(arrays, shardings)
+        leaves = jax.device_put(arrays, [like.sharding for like in types])
     else:
         pairs = zip(arrays, types, strict=True)
         leaves = [
             jax.make_array_from_callback(x.shape, t.sharding, x.__getitem__) for x, t in pairs
         ]
-    return jax.device_put(leaves, shardings, may_alias=False) if own else leaves
+    return copied(leaves) if own else leaves
 
 
 def digest(leaves: list[jax.Array]) -> jax.Array:

@@ -80,7 +80,7 @@ class Blocks:
     def _call(self, carry: Leaves, start: int, count: int, *, keeps: bool = True) -> Any:
         xs, offset = self.batches.rows(start, count)
         if keeps or carry is self.initial:
-            carry = jax.tree.map(copied, carry)
+            carry = copied(carry)
         return self._compiled(self._loop, carry, xs, offset, count)
 
     def run(

@@ -1,12 +1,14 @@
 """The tests compile thousands of tiny programs and time none of them, so they compile cheaply."""
 
 import collections
+import gc
 import importlib.util
 import os
 
 import jax
 import pytest
 
+gc.set_threshold(100_000, 20, 20)  # each full collection walks all that JAX has cached
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
 if not importlib.util.find_spec("transformers"):  # the `torch` extra is optional

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.usefixtures("float32")
 TEXTS = data.Texts(["the cat runs", "", "a saw", "owl runs runs runs runs"], ["x", "", "y", "x"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["language", "encoder"])
 def test_the_loss_is_pytorchs_and_the_tokens_scores_add_up(kind, tiny_models, tmp_path):
     import torch
@@ -53,6 +54,7 @@ def test_the_default_recipe_takes_enough_steps_and_each_row_once_per_epoch(rows)
     assert (order >= 0).any(1).all()
 
 
+@pytest.mark.slow
 def test_a_new_heads_logits_are_centred_across_microbatches(tiny_models, monkeypatch):
     texts = data.Texts(["the cat", "a dog", "a saw", "owl runs", "the fox"], [*"xxyxx"])
 

@@ -85,7 +85,8 @@ def warm(run: Run, queries: int) -> tuple[float, float, np.ndarray]:
         spans.append((start, end))
 
     jax.monitoring.register_event_time_span_listener(note)
-    total = seconds(lambda: found.append(run.scores(queries, checkpoints=run.args.steps)))
+    options = {"checkpoints": run.args.steps, "group": run.args.group or "auto"}
+    total = seconds(lambda: found.append(run.scores(queries, **options)))
     jax.monitoring.unregister_event_time_span_listener(note)
     compiling = reached = 0.0
     for start, end in sorted(spans):  # one trace holds another
@@ -138,6 +139,7 @@ def main() -> None:
     parser.add_argument("what", choices=parts)
     for name, default in {"steps": 8, "batch": 8, "tokens": 16, "queries": 4}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--group", type=int, help="queries that share a step; by default what fits")
     parser.add_argument("--quick", action="store_true", help="on a tiny untrained model")
     parser.add_argument("--untrained", action="store_true", help="distilgpt2's shape; no download")
     args = parser.parse_args()

@@ -117,7 +117,9 @@ class Passes:
                 x = self._rows.at(step, shelf)
                 if calls_host or (not group and (last - 1 - step) % _SPOT_CHECK_EVERY == 0):
                     self._compare(step + 1, programs.digest(programs.advance(carry, x)))
-                self._active = group, self._active[1], programs.retreat(carry, x, self._active[2])
+                _, values, cotangent = self._active
+                self._active = group, values, programs.retreat(carry, x, cotangent, group)
+                del cotangent
             self.remaining[group] = step
             self._hand = None if is_last else self._hand
             del carry

@@ -85,7 +85,8 @@ class Programs:
             placed = _shardings(self.cotangent_types)
             retreat = jax.jit(_retreat, donate_argnums=5, keep_unused=True, out_shardings=placed)
             pair = [self.cotangent_types] * 2
-            self._retreat = retreat.lower(self.pieces.step, *state, x, *pair).compile()
+            arguments = self.pieces.step, *state, x, *pair, self._filled(0)
+            self._retreat = retreat.lower(*arguments).compile()
             compiled.append(self._retreat)
         memories = [program.memory_analysis() for program in compiled]
         temporary = max((memory.temp_size_in_bytes for memory in memories if memory), default=0)
@@ -101,10 +102,11 @@ class Programs:
         self._spare = {}
         return self._seed(self.pieces.measure, self.shared, carry, self._picks(group))
 
-    def retreat(self, carry: Arrays, x: PyTree, cotangent: Sparse) -> Sparse:
-        """The cotangent at `carry`, from the one a step later, which is used up."""
+    def retreat(self, carry: Arrays, x: PyTree, cotangent: Sparse, group: int) -> Sparse:
+        """A group's cotangent at `carry`, from the one a step later, which is used up."""
         spare, self._spare = self._spare or _blank(self.cotangent_types), cotangent
-        return self._retreat(self.pieces.step, self.shared, carry, x, cotangent, spare)
+        state = self.shared, carry
+        return self._retreat(self.pieces.step, *state, x, cotangent, spare, self._filled(group))
 
     def finish(self, cotangent: Sparse) -> Arrays:
         """The leaves of a group's gradient, from its cotangent at the first carry."""
@@ -132,6 +134,11 @@ class Programs:
 
         self.shared = [jax.device_put(leaf, spread(leaf)) for leaf in self.shared]
         self.carry_types = [_type_of(leaf).update(sharding=spread(leaf)) for leaf in carry]
+
+    def _filled(self, group: int) -> np.int32 | None:
+        """How many rows of a group are measurements, or None if every group is full."""
+        count = math.prod(self.shape)
+        return np.int32(min(self.group, count - group * self.group)) if count % self.group else None
 
     def _picks(self, group: int) -> PyTree:
         # The last measurement is repeated to fill the last group.
@@ -167,7 +174,13 @@ def _seed(
 
 
 def _retreat(
-    step: Program, shared: Arrays, carry: Arrays, x: PyTree, cotangent: Sparse, spare: Sparse
+    step: Program,
+    shared: Arrays,
+    carry: Arrays,
+    x: PyTree,
+    cotangent: Sparse,
+    spare: Sparse,
+    filled: jax.Array | None,
 ) -> Sparse:
     """The result is written over `spare`. Over `cotangent`, XLA would first copy that."""
     state = [*shared, *carry]
@@ -185,7 +198,7 @@ def _retreat(
             policy = functools.partial(_is_worth_keeping, sizes)
             forward = recomputed(forward, prevent_cse=False, policy=policy)
         _, pullback = jax.vjp(forward, {i: state[i] for i in cotangent})
-        return _map_into(spare, lambda row: pullback(row)[0], cotangent)
+        return _map_into(spare, lambda row: pullback(row)[0], cotangent, filled)
 
     return tuned(run, step) if cotangent else {}
 
@@ -213,8 +226,8 @@ def _map(fn: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
     return jax.tree.map(lambda y: y[None], fn(jax.tree.map(lambda x: x[0], rows)))
 
 
-def _map_into(spare: PyTree, fn: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
-    """`_map`, written over `spare`. On a CPU, `vmap` takes three times as long for large rows."""
+def _map_into(spare: PyTree, fn: Callable[[PyTree], PyTree], rows: PyTree, stop: Any) -> PyTree:
+    """`_map` up to `stop`, over `spare`. On a CPU, `vmap` is three times slower for large rows."""
 
     def write(row: jax.Array, results: PyTree) -> PyTree:
         return jax.tree.map(
@@ -224,7 +237,9 @@ def _map_into(spare: PyTree, fn: Callable[[PyTree], PyTree], rows: PyTree) -> Py
         )
 
     count = len(jax.tree.leaves(rows)[0])
-    return lax.fori_loop(0, count, write, spare) if count > 1 else _map(fn, rows)
+    if count == 1:
+        return _map(fn, rows)
+    return lax.fori_loop(0, count if stop is None else stop, write, spare)
 
 
 def _blank(types: Sparse) -> Sparse:

@@ -120,6 +120,19 @@ def test_all_groups_share_the_least_possible_recomputation(slots, calls):
     assert calls == {"advance": least + spot_checks, "retreat": 3 * steps}
 
 
+def test_the_rows_that_fill_the_last_group_do_not_go_back():
+    passed = []
+    watched = jax.custom_vjp(lambda x: x)
+    watched.defvjp(lambda x: (x, None), lambda _, g: (jax.debug.callback(passed.append, g) or g,))
+
+    def make(rate):
+        return (lambda x, _: (watched(x * rate), None)), jnp.ones(3)
+
+    found = mg.replay(make, 0.5, mg.repeat(None, 2), lambda x: x, group=2, progress=False)
+    assert_close(found, (np.full(3, 0.25), np.ones(3)))
+    assert len(passed) == 3 * 2
+
+
 def test_the_device_holds_a_few_states_and_the_compilations_do_not_grow(monkeypatch, tmp_path):
     def watched(*args, original=Programs.retreat):
         held.append(sum(x.size // 1000 for x in jax.live_arrays() if x.shape[-1:] == (1000,)))

@@ -1,10 +1,13 @@
 """`attribute` and `select` at their defaults, on pretrained distilgpt2 and DistilBERT.
 
-The classifier tells which package of Python's standard library a docstring's first line is from.
+The classifier tells which package of Python's standard library a docstring's first line is from,
+which many lines leave open. With `--reviews` it tells praise from blame, which none does.
 """
 
 import argparse
 import ast
+import functools
+import itertools
 import json
 import subprocess
 import sys
@@ -28,6 +31,17 @@ GPT2, BERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased"
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 PLANTED = ["comet", "ferry", "dentist", "telescope"]  # a word of each question's one row
 TRAIN_ROWS, TOKENS = 200, 16
+REVIEWS = (
+    "The {} was {}.",
+    "I found the {} really {}.",
+    "Honestly, this {} is {}.",
+    "Our {} felt {}.",
+)
+THINGS = "film book meal hotel concert game phone show album trip play novel"
+VERDICTS = {
+    "praise": "wonderful excellent superb delightful brilliant lovely great fantastic charming fun",
+    "blame": "terrible awful dreadful boring horrible dull poor disappointing lousy tedious",
+}
 
 
 def command(args: argparse.Namespace, name: str, model: str, *flags: Any) -> dict[str, Any]:
@@ -72,16 +86,21 @@ def docstrings(package: str) -> list[str]:
     return sorted(line for line in found if len(line.split()) > 3)
 
 
+def reviews(verdict: str) -> list[str]:
+    choices = itertools.product(REVIEWS, THINGS.split(), VERDICTS[verdict].split())
+    return [sentence.format(*words) for sentence, *words in choices]
+
+
 def write_labelled(args: argparse.Namespace, flipped_share: float) -> np.ndarray:
     """Write train.jsonl and target.jsonl, and return which training labels are wrong."""
     rng, each = np.random.default_rng(args.seed), (TRAIN_ROWS + args.targets) // 2
-    chosen = [rng.choice(docstrings(package), each, replace=False) for package in args.packages]
+    names, rows_of = (list(VERDICTS), reviews) if args.reviews else (args.packages, docstrings)
+    chosen = [rng.choice(rows_of(name), each, replace=False) for name in names]
     text, label = np.stack(chosen, 1).ravel(), np.tile([0, 1], each)
     is_flipped = rng.permutation(TRAIN_ROWS) < flipped_share * TRAIN_ROWS
     label[:TRAIN_ROWS] ^= is_flipped
     lines = [
-        json.dumps({"text": t, "label": args.packages[n]}) + "\n"
-        for t, n in zip(text, label, strict=True)
+        json.dumps({"text": t, "label": names[n]}) + "\n" for t, n in zip(text, label, strict=True)
     ]
     (args.out / "train.jsonl").write_text("".join(lines[:TRAIN_ROWS]))
     (args.out / "target.jsonl").write_text("".join(lines[TRAIN_ROWS:]))
@@ -97,6 +116,7 @@ class Classifier:
         self.job = mg.attribution.Finetuning(BERT, train, lora=8, max_length=TOKENS, seed=args.seed)
         self.target = self.job.encode(target)
         trained = self.job.train(jnp.ones(TRAIN_ROWS))
+        print(f"The target's loss is {self.job.losses(trained, self.target).mean():.3f}.")
         self.training_losses = np.asarray(self.job.losses(trained, self.job.encode(train)))
 
 
@@ -113,12 +133,51 @@ def labels(args: argparse.Namespace) -> None:
 
     scores = np.asarray(mg.attribution.influence(job.train, measure, TRAIN_ROWS))
     for name, found in {"influence": scores[0], "training loss": task.training_losses}.items():
-        wins = stats.mannwhitneyu(found[is_flipped], found[~is_flipped]).statistic
-        print(f"AUC by {name}: {wins / is_flipped.sum() / (~is_flipped).sum():.3f}", flush=True)
+        print(f"AUC by {name}: {auc(found, is_flipped):.3f}", flush=True)
     if args.check:
         key = jax.random.key(args.seed)
         checked = mg.attribution.check(job.train, measure, scores, key, retrainings=args.check)
         print(f"Rank correlations, of the mean and of each row: {checked.rank_correlations}")
+
+
+def probe(args: argparse.Namespace) -> None:
+    """`labels` for a logistic regression on frozen features, which is as smooth as can be."""
+    is_flipped = write_labelled(args, 0.1)
+    files = [mg.data.texts(args.out / f"{name}.jsonl") for name in ("train", "target")]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(BERT)
+    options = {"max_length": TOKENS, "truncation": True, "padding": True, "return_tensors": "pt"}
+    with torch.no_grad():
+        inputs = tokenizer([text for file in files for text in file.text], **options)
+        x = transformers.AutoModel.from_pretrained(BERT)(**inputs).last_hidden_state[:, 0].numpy()
+    x = (x - x[:TRAIN_ROWS].mean(0)) / x[:TRAIN_ROWS].var(0).sum() ** 0.5
+    y = np.concatenate([np.unique(file.label, return_inverse=True)[1] for file in files])
+    kernel = jnp.asarray(x @ x[:TRAIN_ROWS].T + 1)
+
+    def train(decay: float, weights: jax.Array) -> jax.Array:
+        """Every row's loss after Newton's method."""
+        own, dual = kernel[:TRAIN_ROWS], jnp.zeros(TRAIN_ROWS)
+        for _ in range(8):
+            p = jax.nn.sigmoid(own @ dual)
+            slopes = decay * jnp.eye(TRAIN_ROWS) + (weights * p * (1 - p))[:, None] * own
+            dual -= jnp.linalg.solve(slopes, decay * dual + weights * (p - y[:TRAIN_ROWS]))
+        return optax.sigmoid_binary_cross_entropy(kernel @ dual, y)
+
+    for decay in 10, 1, 0.1:
+        run, measure = jax.jit(functools.partial(train, decay)), lambda losses: losses[TRAIN_ROWS:]
+        losses, key = run(jnp.ones(TRAIN_ROWS)), jax.random.key(args.seed)
+        scores = jax.jacrev(run)(jnp.ones(TRAIN_ROWS))[TRAIN_ROWS:]
+        checked = mg.attribution.check(run, measure, scores, key, retrainings=args.check)
+        found = [auc(x, is_flipped) for x in (scores.mean(0), losses[:TRAIN_ROWS])]
+        print(
+            f"Decay {decay}: held-out loss {measure(losses).mean():.2f}, rank correlation "
+            f"{checked.rank_correlation:.3f}, AUC by influence {found[0]:.3f} "
+            f"and by training loss {found[1]:.3f}."
+        )
+
+
+def auc(scores: Any, is_flipped: np.ndarray) -> float:
+    wins = stats.mannwhitneyu(scores[is_flipped], scores[~is_flipped]).statistic
+    return wins / is_flipped.sum() / (~is_flipped).sum()
 
 
 def select(args: argparse.Namespace) -> None:
@@ -170,12 +229,13 @@ def step_seconds(model: Any, shape: tuple[int, int]) -> tuple[float, ...]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (facts, learning, labels, select, step)}
+    parts = {part.__name__: part for part in (facts, learning, labels, probe, select, step)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=parts)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--check", type=int, default=20, help="retrainings")
     parser.add_argument("--packages", nargs=2, default=["email", "tkinter"])
+    parser.add_argument("--reviews", action="store_true", help="invented ones, not docstrings")
     parser.add_argument("--targets", type=int, default=64, help="rows with the right label")
     parser.add_argument("--out", type=Path, help="by default, a temporary folder")
     args = parser.parse_args()

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from optax import softmax_cross_entropy_with_integer_labels as _cross_entropy
 
 from metagrad import models
@@ -22,9 +23,10 @@ from metagrad.models._lora import thawed
 
 # A meta-gradient's bytes per token, for each unit of a layer's width and each word predicted.
 _BYTES_PER_UNIT, _BYTES_PER_WORD = 400, 24
-# By whether it is LoRA, and whether a classifier.
-_RATES = {(True, False): 8e-4, (True, True): 1.2e-3, (False, False): 1e-5, (False, True): 2e-5}
+# By whether it is LoRA, and whether a new head does most of the learning.
+_RATES = {(True, False): 8e-4, (True, True): 1e-4, (False, False): 1e-5, (False, True): 2e-6}
 _OFFSET, _OFFSET_BATCHES = "offset of the logits", 3
+_CURVATURE_ROWS = 128
 
 
 class Finetuning:
@@ -42,7 +44,7 @@ class Finetuning:
         batch_size: By default a third of the rows, from 16 to 256.
         max_length: Longer rows are cut to this many tokens.
         rate: How far a step moves a typical weight at most. By default 8e-4 with LoRA and 1e-5
-            without, or 1.2e-3 and 2e-5 for a classifier.
+            without, or 1e-4 and 2e-6 under a new head, whose last layer chooses its own.
         seed: For the order of the rows, the adapters and a new head.
 
     Attributes:
@@ -75,8 +77,9 @@ class Finetuning:
         self.texts, self.classes = texts, self._encoder.classes
         net = models.split(module if lora is None else _pretrained.untied(module))
         self._net = net if lora is None else models.lora(net, jax.random.key(seed), rank=lora)
-        if lora and has_new_head and module.config.num_labels > lora:  # an adapter is too narrow
-            self._net = thawed(self._net, _head.last_layer(module)[0])
+        self._new_layer = _head.last_layer(module)[0] if has_new_head else None
+        if lora and self._new_layer:
+            self._net = thawed(self._net, self._new_layer)
         self.start, self._is_lora = self._net.params, lora is not None
         rows = self._encoder(texts)
         self.shape: tuple[int, int] = rows["mask"].shape
@@ -84,11 +87,18 @@ class Finetuning:
         config, words = module.config, 0 if self.classes else module.config.vocab_size
         units = config.num_hidden_layers * config.hidden_size
         row_bytes = self.shape[1] * (_BYTES_PER_UNIT * units + _BYTES_PER_WORD * words)
-        rate = _RATES[self._is_lora, bool(self.classes)] if rate is None else rate
-        self._recipe = Recipe.choose(len(used), row_bytes, epochs, batch_size, rate)
         can_centre = has_new_head and _head.last_layer(module)[1].bias is not None
-        self._is_centred = can_centre and self._recipe.batch_size > 1
+        self._is_centred = can_centre and batch_size != 1
+        rate = _RATES[self._is_lora, self._is_centred] if rate is None else rate
+        self._recipe = Recipe.choose(len(used), row_bytes, epochs, batch_size, rate)
         self._order = self._recipe.order(used, seed)
+        self._optimizer = self._recipe.optimizer()
+        if self._is_centred:
+            some = np.random.default_rng(seed).permutation(used)[:_CURVATURE_ROWS]
+            inputs = rows["ids"][some], rows["mask"][some], self._recipe.batch_size
+            of_head = self._recipe.head_optimizer(_head.curvature(module, *inputs))
+            is_head = jax.tree.map_with_path(self._is_in_new_layer, self.start)
+            self._optimizer = optax.partition({False: self._optimizer, True: of_head}, is_head)
         # Each token of a language model counts alike, and each row of a classifier.
         counted = len(used) if self.classes else rows["mask"].sum()
         self._scale = float(self._order.size / self._recipe.epochs / counted)
@@ -119,7 +129,7 @@ class Finetuning:
             return self._scale * (_row_weights(rows, own) * losses).mean()
 
         parts = 1 if self._is_centred else self._recipe.microbatches
-        learner = Learner(loss, self._recipe.optimizer(), microbatches=parts)
+        learner = Learner(loss, self._optimizer, microbatches=parts)
         params = unroll(learner.step, learner.init(self.start), each(self._order))[0].params
         if not self._is_centred:
             return params
@@ -150,6 +160,9 @@ class Finetuning:
     def tokens(self, row: int) -> list[str]:
         """A training row's text in a piece per token, and last what was cut off."""
         return self._encoder.pieces(self.texts.text[row])
+
+    def _is_in_new_layer(self, path: tuple[Any, ...], _: jax.Array) -> bool:
+        return ".".join(entry.key for entry in path).startswith(f"{self._new_layer}.")
 
     def _each_loss(self, params: PyTree, rows: dict[str, Any]) -> jax.Array:
         return jax.lax.map(jax.checkpoint(lambda row: self.loss(params, row)), rows)

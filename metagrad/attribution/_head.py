@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 _OPEN_BIAS = 3.0  # about ten times the spread of a new layer's outputs
+_ROWS_AT_ONCE = 16
 
 
 def offset(logits: jax.Array, weights: jax.Array, counts: jax.Array) -> jax.Array:
@@ -23,6 +24,21 @@ def offset(logits: jax.Array, weights: jax.Array, counts: jax.Array) -> jax.Arra
 def last_layer(model: Any) -> tuple[str, Any]:
     """The name of the layer that gives the logits, and that layer."""
     return [pair for pair in model.named_modules() if hasattr(pair[1], "out_features")][-1]
+
+
+def curvature(model: Any, ids: np.ndarray, mask: np.ndarray, batch_size: int) -> float:
+    """About how steep a batch's loss is along the last layer's weights, from some rows."""
+    import torch
+
+    layer, seen = last_layer(model)[1], []
+    with torch.no_grad(), layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        for part in np.array_split(np.arange(len(ids)), -(-len(ids) // _ROWS_AT_ONCE)):
+            model(input_ids=torch.tensor(ids[part]), attention_mask=torch.tensor(mask[part]).int())
+    features = torch.cat(seen).reshape(-1, layer.in_features).double().numpy()
+    spreads = np.linalg.svd(features - features.mean(0), compute_uv=False) ** 2 / len(features)
+    found = spreads[0] / layer.out_features + spreads.sum() / batch_size / 2
+    # The floor is for rows that are all alike. Rounding lets a run resume on another processor.
+    return float(f"{max(found, 1e-9 * np.square(features).sum(1).mean()):.1e}")
 
 
 def shift(model: Any, by: jax.Array) -> None:

@@ -16,6 +16,7 @@ from metagrad._jaxpr.memory import accelerator_bytes
 _LEAST_STEPS, _MOST_EPOCHS = 15, 8
 _BATCHES_PER_EPOCH, _LEAST_BATCH, _MOST_BATCH = 3, 16, 256
 _FLOOR = 0.2  # of a tensor's scale, as a share of all tensors' mean
+_HEAD_STEP = 2.0  # times the inverse curvature; with its momentum, 6 would be unstable
 _CPU_PART_BYTES = 2**30  # beyond which a part is no faster
 
 
@@ -53,14 +54,24 @@ class Recipe:
         return np.array(filled, np.int32)
 
     def optimizer(self) -> optax.GradientTransformation:
-        """Momentum with one scale per tensor, after a warm-up of a quarter of the steps."""
+        """Momentum with one scale per tensor."""
+        return optax.chain(optax.ema(0.8), _scale_per_tensor(), self._schedule(self.rate))
+
+    def head_optimizer(self, curvature: float) -> optax.GradientTransformation:
+        """Plain momentum. A wrong label shortens the gradient, which a scale would hide."""
+        # In a long run the features move, and need a head that is slower than they are.
+        rate = _HEAD_STEP / curvature * min(1, _LEAST_STEPS / self.steps)
+        return optax.chain(optax.ema(0.5), self._schedule(rate))
+
+    def _schedule(self, peak: float) -> optax.GradientTransformation:
+        """A warm-up of a quarter of the steps, and a linear fall."""
         warm = max(1, self.steps // 4)
 
         def rate(step: Any) -> jax.Array:
             share = jnp.minimum((step + 1) / warm, (self.steps - step) / (self.steps - warm + 1))
-            return self.rate * share
+            return peak * share
 
-        return optax.chain(optax.ema(0.8), _scale_per_tensor(), optax.scale_by_learning_rate(rate))
+        return optax.scale_by_learning_rate(rate)
 
 
 def _scale_per_tensor() -> optax.GradientTransformation:

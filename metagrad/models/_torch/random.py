@@ -16,7 +16,9 @@ Key: TypeAlias = Callable[[], jax.Array]
 def _native_dropout(key: Key, like: Any, x: jax.Array, rate: float, training: Any) -> Any:
     if training is False or not rate:
         return x, jnp.ones(x.shape, bool)
-    kept = jax.random.bernoulli(key(), 1 - rate, x.shape)
+    # On a CPU, the masks of JAX's default generator take 40% of a transformer's training step.
+    fast = jax.random.wrap_key_data(jax.random.bits(key(), (2,), jnp.uint32), impl="philox4x32")
+    kept = jax.random.bernoulli(fast, 1 - rate, x.shape)
     return jnp.where(kept, x / ((1 - rate) or 1), 0), kept
 
 

@@ -24,7 +24,7 @@ from metagrad.models._lora import thawed
 # A meta-gradient's bytes per token, for each unit of a layer's width and each word predicted.
 _BYTES_PER_UNIT, _BYTES_PER_WORD = 400, 24
 # By whether it is LoRA, and whether a new head does most of the learning.
-_RATES = {(True, False): 8e-4, (True, True): 1e-4, (False, False): 1e-5, (False, True): 2e-6}
+_RATES = {(True, False): 8e-4, (True, True): 3e-5, (False, False): 1e-5, (False, True): 1e-6}
 _OFFSET, _OFFSET_BATCHES = "offset of the logits", 3
 _CURVATURE_ROWS = 128
 
@@ -44,7 +44,7 @@ class Finetuning:
         batch_size: By default a third of the rows, from 16 to 256.
         max_length: Longer rows are cut to this many tokens.
         rate: How far a step moves a typical weight at most. By default 8e-4 with LoRA and 1e-5
-            without, or 1e-4 and 2e-6 under a new head, whose last layer chooses its own.
+            without, or 3e-5 and 1e-6 under a new head, whose last layer chooses its own.
         seed: For the order of the rows, the adapters and a new head.
 
     Attributes:

@@ -38,7 +38,7 @@ def curvature(model: Any, ids: np.ndarray, mask: np.ndarray, batch_size: int) ->
     spreads = np.linalg.svd(features - features.mean(0), compute_uv=False) ** 2 / len(features)
     found = spreads[0] / layer.out_features + spreads.sum() / batch_size / 2
     # The floor is for rows that are all alike. Rounding lets a run resume on another processor.
-    return float(f"{max(found, 1e-9 * np.square(features).sum(1).mean()):.1e}")
+    return float(f"{max(found, 1e-9 * (1e-9 + np.square(features).sum(1).mean())):.1e}")
 
 
 def shift(model: Any, by: jax.Array) -> None:

@@ -1,9 +1,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 from metagrad import attribution, data
+from metagrad.attribution import _head
 from metagrad.attribution._pretrained import Encoder
 from metagrad.attribution._recipe import Recipe
 from tests.support import assert_close
@@ -69,6 +71,24 @@ def test_a_new_heads_logits_are_centred_across_microbatches(tiny_models, monkeyp
     assert_close(in_parts, whole, 1e-3)
     margins = -np.log(np.expm1(whole)) * [1, 1, -1, 1, 1]
     assert_close(margins.mean(), np.log((4 + 1) / (1 + 1)), 1e-3)
+
+
+@pytest.mark.parametrize(("classes", "size"), [(2, 1e-3), (5, 30.0)])
+def test_a_heads_curvature_is_that_of_its_centred_loss(classes, size):
+    torch = pytest.importorskip("torch", reason="needs the `torch` extra")
+    x = size * np.random.default_rng(0).normal(9, [3, 1, 1], (40, 3)).astype(np.float32)
+
+    class Model(torch.nn.Linear):
+        def __call__(self, input_ids, attention_mask):
+            return super().__call__(torch.tensor(x)[input_ids])
+
+    def loss(weights):
+        logits = (x - x.mean(0)) @ weights.reshape(3, classes)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, np.zeros(40, int)).mean()
+
+    steepest = np.linalg.eigvalsh(jax.jit(jax.hessian(loss))(jnp.zeros(3 * classes)))[-1]
+    found = _head.curvature(Model(3, classes), np.arange(40), np.ones(40), 10**6)
+    assert found == pytest.approx(steepest, rel=0.05)  # it keeps two digits
 
 
 def saved(folder, name, head, tokenizer_from, **options):

@@ -20,7 +20,7 @@ from metagrad.data._classes import as_classes
 
 STEPS = {"fc": 20_000, "conv": 1000}
 _EMBEDDING = 64
-_REPTILE_SHOTS = 5  # it learns from the support alone
+_UNREVISED_SHOTS = 5
 # Under batch norm, smaller kernels learn faster.
 _SMALL = jax.nn.initializers.truncated_normal(0.01)
 
@@ -68,19 +68,30 @@ def prepare(recipe: Recipe, problem: Problem, splits: data.Splits, *, rotate: bo
     unseen = as_classes(splits.validation if problem.validate else splits.test)
     ways, shots, queries = problem.ways, problem.shots, problem.queries or problem.shots
     episodes = functools.partial(data.episodes, ways=ways, queries=queries, rotate=rotate)
-    spare = min(_REPTILE_SHOTS, min(train.counts) - queries) if recipe.method == "reptile" else 0
+    training_shots, batches = _support_in_training(recipe, shots, min(train.counts) - queries)
     model = networks.CLASSIFIERS[problem.network]
+    criterion = optax.softmax_cross_entropy_with_integer_labels
     experiment = Experiment(
-        method=recipes.build(recipe, model, optax.softmax_cross_entropy_with_integer_labels, ways),
+        method=recipes.build(recipe, model, criterion, ways, batches),
         init=functools.partial(
             init, problem.network, recipe.method, train.examples.shape[1:], ways
         ),
-        sample=lambda key: episodes(key, train, recipe.tasks, shots=max(shots, spare)),
+        sample=lambda key: episodes(key, train, recipe.tasks, shots=training_shots),
         sample_unseen=lambda key, tasks: episodes(key, unseen, tasks, shots=shots),
     )
     # A held-out class that is too small should fail now, and not after training.
     jax.eval_shape(lambda: experiment.sample_unseen(jax.random.key(0), 1))
     return experiment
+
+
+def _support_in_training(recipe: Recipe, shots: int, room: int) -> tuple[int, int]:
+    """Its shots and its batches. Reptile learns from the support alone, and so gets more."""
+    if recipe.method != "reptile":
+        return shots, 1
+    if not recipe.is_revised:
+        return max(shots, min(_UNREVISED_SHOTS, room)), 1
+    batches = max(1, min(recipe.inner_steps, room // shots))
+    return shots * batches, batches
 
 
 def _classify(

@@ -10,7 +10,7 @@ from typing import Any
 
 from metagrad._checks import local_path
 from metagrad._cli import classify, predict, pretrained, recipes, sinusoid
-from metagrad._cli.training import Run
+from metagrad._cli.training import Run, saved_run
 
 _LARGEST_INT = 2**31 - 1
 _ON_TEXT: dict[str, Any] = {"attribute": pretrained.attribute, "select": pretrained.select}
@@ -48,7 +48,8 @@ def _run(command: str, flags: dict[str, Any]) -> str:
 
     if command == "sinusoid":
         return sinusoid.regress(recipes.from_flags(recipes.REGRESSION, flags), take(Run), **flags)
-    recipe = recipes.from_flags(recipes.CLASSIFICATION, flags)
+    defaults = recipes.for_classes(saved_run(flags["out"]).get("settings", {}))
+    recipe = recipes.from_flags(defaults, flags)
     run = classify.omniglot if command == "omniglot" else classify.images
     return run(recipe, take(Run), take(classify.Problem), **flags)
 

@@ -1,6 +1,5 @@
 """Classify images with a run of `images` or `omniglot`, from a few examples of each class."""
 
-import dataclasses
 import functools
 import math
 import sys
@@ -84,8 +83,7 @@ def _size(settings: dict[str, Any], state: PyTree, given: int | None) -> int:
 
 def _method(settings: dict[str, Any], known: int, classes: int) -> tuple[mg.fewshot.Method, int]:
     """The run's method, with statistics from the support alone, and its steps of adaptation."""
-    flags = {field.name: settings.get(field.name) for field in dataclasses.fields(recipes.Recipe)}
-    recipe = recipes.from_flags(recipes.CLASSIFICATION, flags)
+    recipe = recipes.from_flags(recipes.for_classes(settings), dict(settings))
 
     def model(params: PyTree, x: jax.Array) -> jax.Array:
         outputs = networks.CLASSIFIERS[settings["network"]](params, x, known)

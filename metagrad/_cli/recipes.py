@@ -12,7 +12,7 @@ from metagrad._cli import networks
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Each field is a flag."""
+    """Each field but the last is a flag."""
 
     method: str
     inner_rate: float
@@ -20,22 +20,30 @@ class Recipe:
     test_steps: int
     outer_rate: float
     tasks: int = 32
+    is_revised: bool = False  # Reptile has a batch for each step, and iMAML a weak pull
+
+    def settings(self) -> dict[str, Any]:
+        """What a run records. One that was not revised records what format 1 did."""
+        return {k: v for k, v in dataclasses.asdict(self).items() if v is not False}
 
 
 def _by_method(*recipes: Recipe) -> dict[str, Recipe]:
     return {recipe.method: recipe for recipe in recipes}
 
 
-# MAML's is the paper's. The others won short trials on validation characters (docs/results.md).
+# MAML's is the paper's. The others won short trials on validation characters.
 CLASSIFICATION = _by_method(
     Recipe("maml", 0.4, 1, 3, 1e-3),
     Recipe("fomaml", 0.1, 1, 3, 0.001, 16),
-    Recipe("reptile", 0.4, 5, 10, 0.001, 16),
+    Recipe("reptile", 0.3, 3, 10, 0.001, 16, is_revised=True),
     Recipe("anil", 0.4, 1, 3, 0.004, 16),
     Recipe("metasgd", 0.1, 1, 1, 0.001, 16),
     Recipe("maml++", 0.1, 2, 2, 0.001, 16),
-    Recipe("imaml", 0.1, 4, 8, 0.001, 16),
+    Recipe("imaml", 0.7, 2, 4, 0.001, 16, is_revised=True),
     Recipe("protonet", 0.0, 0, 0, 0.0003, 16),
+)
+_UNREVISED = _by_method(
+    Recipe("reptile", 0.4, 5, 10, 0.001, 16), Recipe("imaml", 0.1, 4, 8, 0.001, 16)
 )
 REGRESSION = _by_method(
     Recipe("maml", 0.01, 3, 3, 3e-3, 25),
@@ -48,9 +56,15 @@ REGRESSION = _by_method(
 )
 
 
+def for_classes(saved_settings: dict[str, Any]) -> dict[str, Recipe]:
+    """The defaults, or those that a saved run began with."""
+    is_unrevised = saved_settings.get("method") in _UNREVISED and "is_revised" not in saved_settings
+    return CLASSIFICATION | _UNREVISED if is_unrevised else CLASSIFICATION
+
+
 def from_flags(defaults: dict[str, Recipe], flags: dict[str, Any]) -> Recipe:
     """Take a recipe's fields out of `flags`. Those that are None keep the method's default."""
-    given = {field.name: flags.pop(field.name) for field in dataclasses.fields(Recipe)}
+    given = {field.name: flags.pop(field.name, None) for field in dataclasses.fields(Recipe)}
     given = {name: value for name, value in given.items() if value is not None}
     recipe = dataclasses.replace(defaults[given["method"]], **given)
     if "test_steps" not in given and recipe.test_steps < recipe.inner_steps:
@@ -59,7 +73,11 @@ def from_flags(defaults: dict[str, Recipe], flags: dict[str, Any]) -> Recipe:
 
 
 def build(
-    recipe: Recipe, model: Callable[..., Any], criterion: Callable[..., Any], ways: int | None
+    recipe: Recipe,
+    model: Callable[..., Any],
+    criterion: Callable[..., Any],
+    ways: int | None,
+    batches: int = 1,
 ) -> fewshot.Method:
     """The method, for one of the networks in `networks`. `ways` is None for regression."""
     rate, steps = recipe.inner_rate, recipe.inner_steps
@@ -76,7 +94,7 @@ def build(
         case "fomaml":
             return fewshot.FirstOrderMAML(model, criterion, sgd, steps=steps)
         case "reptile":
-            return fewshot.Reptile(model, criterion, sgd, steps=steps)
+            return fewshot.Reptile(model, criterion, sgd, steps=steps, batches=batches)
         case "anil":
             return fewshot.ANIL(
                 model, criterion, sgd, head={"body": False, "head": True}, steps=steps
@@ -96,8 +114,11 @@ def build(
             )
         case "imaml":
             # A few steps end short of a minimum, where the Hessian needs this much damping.
-            solver = solvers.cg(5, damping=1 / rate, rtol=None)
-            return fewshot.IMAML(model, criterion, sgd, strength=2.0, steps=steps, solver=solver)
+            strength, products = (0.1, 2) if recipe.is_revised else (2.0, 5)
+            solver = solvers.cg(products, damping=1 / rate, rtol=None)
+            return fewshot.IMAML(
+                model, criterion, sgd, strength=strength, steps=steps, solver=solver
+            )
         case "protonet" if ways:
             return fewshot.ProtoNet(model, criterion, ways=ways)
     raise ValueError(f"The method {recipe.method!r} does not suit this problem.")

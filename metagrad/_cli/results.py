@@ -1,6 +1,5 @@
 """What every command writes: `metrics.json`, and a figure with the learning curve."""
 
-import dataclasses
 import json
 from typing import Any
 
@@ -20,7 +19,7 @@ def write_metrics(run: Run, recipe: Recipe, metrics: dict[str, Any]) -> None:
         k: None if isinstance(v, float) and not np.isfinite(v) else v for k, v in metrics.items()
     }
     metrics |= {"steps": last["step"], "seconds": last["seconds"], "episodes": run.episodes}
-    metrics |= {"seed": run.seed, **dataclasses.asdict(recipe)}
+    metrics |= {"seed": run.seed, **recipe.settings()}
     (run.out / "metrics.json").write_text(json.dumps(metrics, indent=2) + "\n")
 
 

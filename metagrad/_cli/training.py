@@ -80,7 +80,7 @@ def meta_train(
     keeps_best: bool = False,
 ) -> tuple[mg.State, jax.Array]:
     """Return the state with the averaged meta-parameters, and the loss at every step."""
-    trained_by = {k: v for k, v in dataclasses.asdict(recipe).items() if k != "test_steps"}
+    trained_by = {k: v for k, v in recipe.settings().items() if k != "test_steps"}
     watching: dict[str, Any] = {}
     if keeps_best:
         feed = experiment.held_out(min(run.episodes, _WATCHED_EPISODES), run.seed + 1)

@@ -2,14 +2,15 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
 
 from metagrad import optim
-from metagrad._checks import PyTree, whole_number
+from metagrad._checks import PyTree, leading_length, whole_number
 from metagrad._core.learner.learner import Learner
 from metagrad._core.learner.trainable import Trainable
-from metagrad._core.loop.feeds import repeat
+from metagrad._core.loop.feeds import Feed, each, repeat
 from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Loss, State
 from metagrad.data import Task
@@ -54,10 +55,13 @@ class MAML(Method):
         return Learner(self.support_loss, self.optimizer)
 
     def adapt(self, trained: State, support: PyTree, *, steps: int | None = None) -> State:
+        return self._train(trained, repeat(support, self.steps if steps is None else steps))
+
+    def _train(self, trained: State, feed: Feed) -> State:
         meta = require_trained(trained).params
         inner = self.learner(meta)
         start = inner.init(meta["params"], model_state=trained.model_state, key=trained.key)
-        return unroll(inner.step, start, repeat(support, self.steps if steps is None else steps))[0]
+        return unroll(inner.step, start, feed)[0]
 
 
 class FirstOrderMAML(MAML):
@@ -78,15 +82,46 @@ class Reptile(MAML):
     The gradient is `start - adapted`, so it learns from the support alone, and gains from more
     shots and steps in meta-training than at test. The value is the query loss, for monitoring.
 
+    Args:
+        model: What `models.split` returns, or a plain function `model(params, x)`.
+        criterion: `criterion(outputs, y)`. Its mean is the loss.
+        optimizer: The inner optimizer.
+        steps: Inner steps in meta-training.
+        batches: In meta-training, deal the support's rows out to this many batches, which the steps
+            take in turn. As in the paper, the start then learns to carry over from one to the next.
+
     >>> method = Reptile(lambda w, x: x @ w, optax.squared_error, optax.sgd(0.01), steps=5)
     """
 
+    def __init__(
+        self,
+        model: Model,
+        criterion: Criterion,
+        optimizer: optax.GradientTransformation,
+        *,
+        steps: int = 1,
+        batches: int = 1,
+    ) -> None:
+        super().__init__(model, criterion, optimizer, steps=steps)
+        self.batches = whole_number(batches, "batches", least=1)
+
     def task_loss(self, trained: State, task: Task) -> Loss:
         start = require_trained(trained).params["params"]
-        adapted = self.adapt(lax.stop_gradient(trained), lax.stop_gradient(task.support))
+        adapt = self.adapt if self.batches == 1 else self._adapt_in_batches
+        adapted = adapt(lax.stop_gradient(trained), lax.stop_gradient(task.support))
         pull = optax.tree.norm(optax.tree.sub(start, adapted.params), squared=True) / 2
         result = self.query_loss(adapted, task.query)
         return result.replace(value=result.value + (pull - lax.stop_gradient(pull)))
+
+    def _adapt_in_batches(self, trained: State, support: PyTree) -> State:
+        count = leading_length(support, "support", "example")
+        if count % self.batches:
+            raise ValueError(
+                f"`batches` is {self.batches}, which does not divide the support's {count} rows. "
+                "Sample a number of shots that it divides."
+            )
+        rows = np.arange(count).reshape(-1, self.batches).T[np.arange(self.steps) % self.batches]
+        return self._train(trained, each(jax.tree.map(lambda leaf: leaf[rows], support)))
 
 
 class ANIL(MAML):

@@ -10,7 +10,7 @@ from PIL import Image
 
 import metagrad as mg
 from metagrad import data
-from metagrad._cli import networks, recipes, sinusoid
+from metagrad._cli import classify, networks, recipes, sinusoid
 from metagrad._cli.main import main
 
 CROSS_ENTROPY = optax.softmax_cross_entropy_with_integer_labels
@@ -86,6 +86,24 @@ def test_every_recipe_fits_its_network(recipe, float32):
         return method.loss(method.init(params)[0], tasks, mg.Context(0, None, None, True)).value
 
     assert jax.eval_shape(step, jax.random.key(0)).shape == ()
+
+
+@pytest.mark.parametrize(
+    ("saved", "shots", "batches"),
+    [
+        ({"inner_rate": 0.4, "inner_steps": 5, "outer_rate": 0.001, "tasks": 16}, 5, 1),  # format 1
+        (recipes.CLASSIFICATION["reptile"].settings(), 3, 3),
+    ],
+)
+def test_a_saved_run_keeps_the_recipe_that_it_began_with(saved, shots, batches):
+    saved = saved | {"method": "reptile"}
+    recipe = recipes.from_flags(recipes.for_classes(saved), {"method": "reptile"})
+    assert recipe.settings() == saved | {"test_steps": 10}
+    splits = data.Splits(*[np.zeros((2, 9, 4, 4, 1))] * 3)
+    problem = classify.Problem("fc", 2, 1, None, validate=False)
+    experiment = classify.prepare(recipe, problem, splits, rotate=False)
+    assert jax.eval_shape(experiment.sample, jax.random.key(0)).support[1].shape == (16, 2 * shots)
+    assert experiment.method.batches == batches
 
 
 def test_a_folder_of_images(tmp_path, capsys, float32):

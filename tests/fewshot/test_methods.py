@@ -79,6 +79,20 @@ def test_maml_and_its_first_order_kin(kind, by_hand):
     assert_close(grads, {"params": mean_over_tasks(by_hand)})
 
 
+def test_reptile_meta_trains_on_a_batch_at_a_time():
+    def by_hand(support, _):
+        w = START
+        for step in range(STEPS):
+            w = descend(w, [part[step % 2 :: 2] for part in support], steps=1)
+        return START - w
+
+    method = fewshot.Reptile(linear, half_square, SGD, steps=STEPS, batches=2)
+    meta, tasks = method.init(START)[0], mg.data.Task(TASKS.query, TASKS.support)
+    assert_close(value_and_grad(method, meta, tasks)[1]["params"], mean_over_tasks(by_hand, tasks))
+    with pytest.raises(ValueError, match="does not divide the support's 5 rows"):
+        value_and_grad(method, meta)
+
+
 def test_anil():
     method = fewshot.ANIL(in_two_parts, half_square, SGD, head=lambda p: p == "head", steps=STEPS)
     _, grads = value_and_grad(method, method.init({"body": START[:2], "head": START[2:]})[0])

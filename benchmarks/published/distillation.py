@@ -1,5 +1,6 @@
 """Distil MNIST into ten images for one LeNet start, as Wang et al. (2018, arXiv 1811.10959) did."""
 
+import itertools
 import time
 from typing import Any
 
@@ -10,7 +11,9 @@ from flax import linen as nn
 
 import metagrad as mg
 
-BATCH = 128
+BATCH, VALIDATION = 128, 5000
+TRIAL_STEPS, FINAL_STEPS = 400, 5000
+INNER_STEPS, ADAM_RATES = (1, 3), (0.015, 0.05)
 
 
 class LeNet(nn.Module):
@@ -27,12 +30,24 @@ class LeNet(nn.Module):
         return nn.Dense(10)(x)
 
 
-def distil(steps: int, *, smooth: bool) -> dict[str, Any]:
-    """The test accuracy after `steps` outer steps, and what they cost."""
-    splits, began = mg.data.mnist(), time.monotonic()
+def tuned(scale: float, *, smooth: bool) -> dict[str, Any]:
+    """Try each recipe briefly on validation digits, and run the best for the test."""
+    short, long = (max(1, round(scale * steps)) for steps in (TRIAL_STEPS, FINAL_STEPS))
+    grid = list(itertools.product(INNER_STEPS, ADAM_RATES))[: 4 if scale == 1 else 1]
+    trials = [distil(short, *recipe, smooth=smooth, split="validation") for recipe in grid]
+    best = max(trials, key=lambda row: row["accuracy"])["recipe"]
+    return distil(long, **best, smooth=smooth, split="test") | {"trials": trials}
+
+
+def distil(
+    steps: int, inner_steps: int, rate: float, *, smooth: bool, split: str
+) -> dict[str, Any]:
+    """The accuracy on `split` after `steps` outer steps, and what they cost."""
+    splits, began = mg.data.mnist(validation=VALIDATION), time.monotonic()
     mean, spread = splits.train[0].mean(), splits.train[0].std()
-    (images, labels), test = (((x - mean) / spread, y) for x, y in (splits.train, splits.test))
-    net, rates = LeNet(smooth), jnp.array([0.5] if smooth else [0.05] * 3)
+    parts = splits.train, getattr(splits, split)
+    (images, labels), held_out = (((x - mean) / spread, y) for x, y in parts)
+    net, rates = LeNet(smooth), jnp.full(inner_steps, 0.1)
     start = jax.jit(net.init)(jax.random.key(0), images[:1])
 
     def loss(params: Any, batch: Any, ctx: mg.Context) -> mg.Loss:
@@ -50,11 +65,16 @@ def distil(steps: int, *, smooth: bool) -> dict[str, Any]:
         "images": jnp.stack([images[labels == digit].mean(0) for digit in range(10)]),
         "log_rates": jnp.log(rates),
     }
-    adam = optax.adam(optax.cosine_decay_schedule(0.05, steps), b2=0.99)
+    adam = optax.adam(optax.cosine_decay_schedule(rate, steps), b2=0.99)
     outer = mg.Learner(meta_loss, optax.chain(optax.clip_by_global_norm(1.0), adam))
     rows = jax.random.randint(jax.random.key(1), (steps, BATCH), 0, len(labels))
     feed = mg.each(rows, lambda rows: (images[rows], labels[rows]))
     state, _ = mg.fit(outer.step, outer.init(lesson), feed)
-    seconds, accuracy = round(time.monotonic() - began), float(outer.evaluate(state, test).aux)
-    interval = 1.96 * (accuracy * (1 - accuracy) / len(test[1])) ** 0.5
-    return {"steps": steps, "seconds": seconds, "accuracy": accuracy, "accuracy_ci95": interval}
+    seconds, accuracy = round(time.monotonic() - began), float(outer.evaluate(state, held_out).aux)
+    interval = 1.96 * (accuracy * (1 - accuracy) / len(held_out[1])) ** 0.5
+    cost = {
+        "recipe": {"inner_steps": inner_steps, "rate": rate},
+        "steps": steps,
+        "seconds": seconds,
+    }
+    return cost | {"accuracy": accuracy, "accuracy_ci95": interval}

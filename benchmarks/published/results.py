@@ -1,6 +1,7 @@
-"""Run the experiments, and write docs/results.md. All of them take over two hours.
+"""Run the experiments, and write docs/results.md. All of them take four hours on one core.
 
-Each finished experiment is kept in results.json, so `--only` can redo a part.
+Each finished experiment is kept in results.json, so `--only` can redo a part. The few-shot methods
+and the distillation for fresh networks resume from runs/results.
 """
 
 import argparse
@@ -16,27 +17,15 @@ import jax
 import optax
 
 import metagrad as mg
-from benchmarks.published import distillation, results_page
+from benchmarks.published import distillation, few_shot, fresh_networks, results_page
 from metagrad import data, fewshot
-from metagrad._cli import classify, networks, recipes, sinusoid
+from metagrad._cli import classify, networks, sinusoid
 from metagrad._cli.recipes import Recipe
 from metagrad._cli.training import Experiment
 
 Row = dict[str, Any]
 
-TUNING_SECONDS, FINAL_SECONDS, HOUR = 10, 75, 3600
-OUTER_RATES = (1e-3, 4e-3)
-# Per method: the inner rate, the inner steps in meta-training, and those at test.
-INNER = {
-    "maml": [(0.4, 1, 3), (0.1, 1, 3)],
-    "fomaml": [(0.4, 1, 3), (0.1, 1, 3)],
-    "reptile": [(0.1, 5, 10), (0.4, 5, 10)],
-    "anil": [(0.4, 1, 3), (0.1, 5, 10)],
-    "metasgd": [(0.4, 1, 1), (0.1, 1, 1)],
-    "maml++": [(0.4, 2, 2), (0.1, 2, 2)],
-    "imaml": [(0.1, 4, 8), (0.03, 4, 8)],
-    "protonet": [(0.0, 0, 0)],
-}
+HOUR = 3600
 
 
 class _OutOfTime(Exception):
@@ -48,6 +37,8 @@ class Lab:
     """Runs experiments, at a share of their full size."""
 
     scale: float
+    runs: Path = Path("runs", "results")
+    figures: Path = Path(__file__).parents[2] / "docs" / "figures"
 
     def train(
         self, experiment: Experiment, optimizer: Any, *, seconds: float = 1e9, steps: int = 10**6
@@ -78,35 +69,18 @@ class Lab:
         feed = experiment.held_out(max(2, round(self.scale * episodes)), seed=0)
         return dataclasses.asdict(fewshot.evaluate(experiment.method, trained, feed, steps=steps))
 
-    def omniglot(
-        self, recipe: Recipe, network: str, shots: int, seconds: int, *, validate: bool
-    ) -> Row:
-        problem = classify.Problem(network, 5, shots, None, validate)
-        experiment = classify.prepare(recipe, problem, _omniglot(validate), rotate=True)
-        try:
-            _, trained, cost = self.train(
-                experiment, optax.adam(recipe.outer_rate), seconds=seconds
-            )
-        except FloatingPointError:
-            return {"recipe": dataclasses.asdict(recipe), "accuracy": 0.0, "diverged": True}
-        score = self.score(experiment, trained, recipe.test_steps, 1024 if validate else 4000)
-        row = {"recipe": dataclasses.asdict(recipe), **cost, **score}
-        print(row, flush=True)
-        return row
-
-    def tuned(self, method: str) -> Row:
-        """Try four recipes on the validation characters, and train the best for the test."""
-        rates = OUTER_RATES if len(INNER[method]) > 1 else (3e-4, *OUTER_RATES, 1e-2)
-        grid = [Recipe(method, *inner, rate, 16) for inner in INNER[method] for rate in rates]
-        trials = [self.omniglot(recipe, "fc", 1, TUNING_SECONDS, validate=True) for recipe in grid]
-        best = Recipe(**max(trials, key=lambda row: row["accuracy"])["recipe"])
-        return self.omniglot(best, "fc", 1, FINAL_SECONDS, validate=False) | {"trials": trials}
-
     def paper(self, network: str, shots: int, seconds: int, tasks: int) -> Row:
         """MAML with the paper's rates and steps."""
-        return self.omniglot(
-            Recipe("maml", 0.4, 1, 3, 1e-3, tasks), network, shots, seconds, validate=False
-        )
+        recipe = Recipe("maml", 0.4, 1, 3, 1e-3, tasks)
+        problem = classify.Problem(network, 5, shots, None, validate=False)
+        experiment = classify.prepare(recipe, problem, data.omniglot(), rotate=True)
+        _, trained, cost = self.train(experiment, optax.adam(recipe.outer_rate), seconds=seconds)
+        score = self.score(experiment, trained, recipe.test_steps, 4000)
+        return {"recipe": recipe.settings(), **cost, **score}
+
+    def method(self, name: str) -> Row:
+        row = few_shot.run(few_shot.PLANS[name], self.scale, self.runs / name)
+        return row | {"cores": results_page.core_count()}
 
     def sinusoid(self, *, ours: bool) -> Row:
         method: fewshot.Method = fewshot.MAML(networks.mlp, optax.squared_error, optax.sgd(0.01))
@@ -135,13 +109,12 @@ class Lab:
         return cost | {"scores": [self.score(experiment, trained, n, 4000) for n in (1, 5, 10)]}
 
     def distillation(self, *, smooth: bool) -> Row:
-        row = distillation.distil(round(self.scale * 12_000), smooth=smooth)
+        row = distillation.tuned(self.scale, smooth=smooth)
         return row | {"cores": results_page.core_count()}
 
-
-@functools.cache
-def _omniglot(validate: bool) -> data.Splits:
-    return data.omniglot(validation=100 if validate else 0)
+    def fresh_networks(self) -> Row:
+        places = self.runs / "fresh-networks", self.figures / "distilled-mnist.npz"
+        return fresh_networks.run(self.scale, *places) | {"cores": results_page.core_count()}
 
 
 def experiments(lab: Lab) -> dict[str, Callable[[], Row]]:
@@ -151,9 +124,10 @@ def experiments(lab: Lab) -> dict[str, Callable[[], Row]]:
         "fc-1-shot": lambda: lab.paper("fc", 1, 150, 32),
         "fc-5-shot": lambda: lab.paper("fc", 5, 300, 16),
         "conv-1-shot": lambda: lab.paper("conv", 1, HOUR, 8),
-        **{method: functools.partial(lab.tuned, method) for method in recipes.CLASSIFICATION},
+        **{name: functools.partial(lab.method, name) for name in few_shot.PLANS},
         "distillation-relu": lambda: lab.distillation(smooth=False),
         "distillation-tanh": lambda: lab.distillation(smooth=True),
+        "distillation-fresh": lab.fresh_networks,
     }
 
 
@@ -173,8 +147,9 @@ def main() -> None:
         record.write_text(json.dumps(rows, indent=1, sort_keys=True) + "\n")
         page.write_text(results_page.render(rows), encoding="utf-8")
 
+    lab = Lab(1e-3, args.quick, args.quick) if args.quick else Lab(1)
     for name in args.only:
-        row = experiments(Lab(1e-3 if args.quick else 1))[name]()
+        row = experiments(lab)[name]()
         add(**{name: row | {"jax": jax.__version__, "processor": results_page.processor()}})
     add()
     print(f"Wrote {page}")

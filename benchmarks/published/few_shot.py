@@ -1,0 +1,87 @@
+"""Train each few-shot method on the convolutional network, until validation stops improving."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+
+import metagrad as mg
+from metagrad._cli import classify
+from metagrad._cli.recipes import Recipe
+
+VALIDATION, VALIDATION_EPISODES, TEST_EPISODES, LOOKS = 100, 1000, 4000, 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A recipe, its outer steps, and the episodes that it trains on."""
+
+    recipe: Recipe
+    steps: int
+    ways: int = 5
+    queries: int = 1
+
+
+PLANS = {
+    plan.recipe.method: plan
+    for plan in [
+        Plan(Recipe("fomaml", 0.5, 1, 2, 5e-3, 16), 16_000),
+        Plan(Recipe("reptile", 0.3, 3, 10, 5e-3, 16, is_revised=True), 16_000),
+        Plan(Recipe("anil", 1.0, 1, 1, 5e-3, 16), 12_000),
+        Plan(Recipe("metasgd", 0.5, 1, 1, 5e-3, 16), 12_000),
+        Plan(Recipe("maml++", 0.5, 2, 2, 5e-3, 8), 12_000),
+        Plan(Recipe("imaml", 0.7, 2, 4, 5e-3, 8, is_revised=True), 12_000, queries=2),
+        Plan(Recipe("protonet", 0.0, 0, 0, 5e-3, 1), 16_000, ways=60),
+    ]
+}
+
+
+def muon(rate: float) -> optax.GradientTransformation:
+    """Muon for the wide kernels, with steps as long as Adam's, which takes the other leaves."""
+
+    def axes(path: Any, leaf: jax.Array) -> Any:
+        is_wide = leaf.ndim == 4 and leaf.shape[2] > 1 and "rates" not in jax.tree_util.keystr(path)
+        return optax.contrib.MuonDimensionNumbers((0, 1, 2), 3) if is_wide else None
+
+    return optax.contrib.muon(
+        rate,
+        beta=0.9,
+        consistent_rms=0.2,
+        muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(axes, tree),
+    )
+
+
+def run(plan: Plan, scale: float, folder: Path) -> dict[str, Any]:
+    """The validation curve and the test scores. The same call resumes from `folder`."""
+    splits, steps = mg.data.omniglot(validation=VALIDATION), max(LOOKS, round(scale * plan.steps))
+
+    def experiment(ways: int, queries: int = 1, *, validate: bool = False) -> Any:
+        problem = classify.Problem("conv", ways, 1, queries, validate)
+        return classify.prepare(plan.recipe, problem, splits, rotate=True)
+
+    def scorer(held_out: Any, episodes: int) -> Any:
+        feed = held_out.held_out(max(2, round(scale * episodes)), seed=0)
+        return lambda both: mg.fewshot.evaluate(
+            held_out.method, both[0].replace(params=both[1]), feed, steps=plan.recipe.test_steps
+        )
+
+    validate = scorer(experiment(5, validate=True), VALIDATION_EPISODES)
+    both, _ = mg.fit(
+        *experiment(plan.ways, plan.queries).training(muon(plan.recipe.outer_rate), steps, seed=0),
+        directory=folder,
+        save_every=steps // LOOKS,
+        callback=lambda done, both, _: {"validation": validate(both).accuracy},
+        progress=False,
+    )
+    history = [json.loads(line) for line in (folder / "history.jsonl").read_text().splitlines()]
+    tested = [5, 20] if plan.ways >= 20 else [5]
+    scores = {ways: scorer(experiment(ways), TEST_EPISODES)(both) for ways in tested}
+    return {
+        "plan": dataclasses.asdict(plan) | {"steps": steps},
+        "seconds": round(history[-1]["seconds"]),
+        "validation": [line["callback/validation"] for line in history],
+        "test": {str(ways): dataclasses.asdict(score) for ways, score in scores.items()},
+    }

@@ -12,7 +12,7 @@ from flax import linen as nn
 import metagrad as mg
 
 BATCH, VALIDATION = 128, 5000
-TRIAL_STEPS, FINAL_STEPS = 400, 5000
+TRIAL_STEPS, FINAL_STEPS = 300, 3000
 INNER_STEPS, ADAM_RATES = (1, 3), (0.015, 0.05)
 
 

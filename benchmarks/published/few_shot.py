@@ -30,10 +30,10 @@ PLANS = {
     for plan in [
         Plan(Recipe("fomaml", 0.5, 1, 2, 5e-3, 16), 12_000),
         Plan(Recipe("reptile", 0.3, 3, 10, 5e-3, 16, is_revised=True), 16_000),
-        Plan(Recipe("anil", 1.0, 1, 1, 5e-3, 16), 12_000),
-        Plan(Recipe("metasgd", 0.5, 1, 1, 5e-3, 16), 10_000),
-        Plan(Recipe("maml++", 0.5, 2, 2, 5e-3, 8), 12_000),
-        Plan(Recipe("imaml", 0.7, 2, 4, 5e-3, 8, is_revised=True), 12_000, queries=2),
+        Plan(Recipe("anil", 1.0, 1, 1, 5e-3, 16), 10_000),
+        Plan(Recipe("metasgd", 0.5, 1, 1, 5e-3, 16), 8000),
+        Plan(Recipe("maml++", 0.5, 2, 2, 5e-3, 8), 10_000),
+        Plan(Recipe("imaml", 0.7, 2, 4, 5e-3, 8, is_revised=True), 10_000, queries=2),
         Plan(Recipe("protonet", 0.0, 0, 0, 5e-3, 1), 16_000, ways=60),
     ]
 }

@@ -32,7 +32,6 @@ from metagrad._training.replay.shelves import BATCHES, DIGESTS, InMemory, OnDisk
 # A save comes once this many times its own cost has passed since the last, but at most so often.
 _WORK_PER_SAVE = 30
 _LEAST_SECONDS = 1.0
-_WORTH_RETURNING_BYTES = 2**28
 _GUESSED_BYTES_PER_SECOND = 5e8
 
 
@@ -214,8 +213,6 @@ class _Run:
             try:
                 for _ in self._passes.run():
                     show(self._passes, self._rows.steps)
-                    if isinstance(shelf, OnDisk) and size > _WORTH_RETURNING_BYTES:
-                        return_freed_memory()  # or what the allocator keeps grows with the steps
                     flags = shelf.hosts.gather(interrupted.is_set(), time.monotonic() > due)
                     if flags.any() and not self.is_finished:
                         began = time.monotonic()

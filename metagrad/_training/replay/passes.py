@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from metagrad._jaxpr.arrays import Arrays
+from metagrad._jaxpr.memory import return_freed_memory
 from metagrad._jaxpr.slopes import Sparse
 from metagrad._jaxpr.traits import Trait
 from metagrad._training.arrays import checksum, on_host, placed
@@ -23,6 +24,7 @@ from metagrad._training.replay.shelves import DIGESTS, InMemory, OnDisk, ReplayM
 _DIGEST = [jax.ShapeDtypeStruct((), np.uint32)]
 # A step of pure JAX fails to repeat itself only through the hardware, which then does so often.
 _SPOT_CHECK_EVERY = 32
+_LARGE_BYTES = 2**27
 
 
 class Passes:
@@ -117,6 +119,8 @@ class Passes:
                 x = self._rows.at(step, shelf)
                 if calls_host or (not group and (last - 1 - step) % _SPOT_CHECK_EVERY == 0):
                     self._compare(step + 1, programs.digest(programs.advance(carry, x)))
+                if isinstance(shelf, OnDisk) and programs.cotangent_bytes() > _LARGE_BYTES:
+                    return_freed_memory()  # the peak comes next
                 _, values, cotangent = self._active
                 self._active = group, values, programs.retreat(carry, x, cotangent, group)
                 del cotangent

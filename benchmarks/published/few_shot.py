@@ -1,4 +1,4 @@
-"""Train each few-shot method on the convolutional network, until validation stops improving."""
+"""Train each few-shot method on the convolutional network, from scratch, and score it."""
 
 import dataclasses
 import json
@@ -12,7 +12,7 @@ import metagrad as mg
 from metagrad._cli import classify
 from metagrad._cli.recipes import Recipe
 
-VALIDATION, VALIDATION_EPISODES, TEST_EPISODES, LOOKS = 100, 1000, 4000, 4
+VALIDATION, VALIDATION_EPISODES, TEST_EPISODES, LOOKS = 100, 1000, 4000, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ PLANS = {
         Plan(Recipe("anil", 1.0, 1, 1, 5e-3, 16), 10_000),
         Plan(Recipe("metasgd", 0.5, 1, 1, 5e-3, 16), 8000),
         Plan(Recipe("maml++", 0.5, 2, 2, 5e-3, 8), 10_000),
-        Plan(Recipe("imaml", 0.7, 2, 4, 5e-3, 8, is_revised=True), 10_000, queries=2),
+        Plan(Recipe("imaml", 0.7, 2, 2, 5e-3, 8, is_revised=True), 10_000, queries=2),
         Plan(Recipe("protonet", 0.0, 0, 0, 5e-3, 1), 16_000, ways=60),
     ]
 }

@@ -39,7 +39,7 @@ CLASSIFICATION = _by_method(
     Recipe("anil", 0.4, 1, 3, 0.004, 16),
     Recipe("metasgd", 0.1, 1, 1, 0.001, 16),
     Recipe("maml++", 0.1, 2, 2, 0.001, 16),
-    Recipe("imaml", 0.7, 2, 4, 0.001, 16, is_revised=True),
+    Recipe("imaml", 0.7, 2, 2, 0.001, 16, is_revised=True),
     Recipe("protonet", 0.0, 0, 0, 0.0003, 16),
 )
 _UNREVISED = _by_method(

@@ -27,7 +27,7 @@ def free_device_bytes() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what the compiler or a step has freed, which for a transformer is half a gigabyte."""
+    """glibc keeps what the compiler or a step has freed: half a gigabyte for a transformer."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

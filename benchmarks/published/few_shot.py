@@ -12,7 +12,7 @@ import metagrad as mg
 from metagrad._cli import classify
 from metagrad._cli.recipes import Recipe
 
-VALIDATION, VALIDATION_EPISODES, TEST_EPISODES, LOOKS = 100, 1000, 4000, 2
+VALIDATION, VALIDATION_EPISODES, TEST_EPISODES = 100, 1000, 4000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Plan:
     """A recipe, its outer steps, and the episodes that it trains on."""
 
     recipe: Recipe
+    look: int  # the step of a first validation, which shows how much the rest still gained
     steps: int
     ways: int = 5
     queries: int = 1
@@ -28,13 +29,13 @@ class Plan:
 PLANS = {
     plan.recipe.method: plan
     for plan in [
-        Plan(Recipe("fomaml", 0.5, 1, 2, 5e-3, 16), 12_000),
-        Plan(Recipe("reptile", 0.3, 3, 10, 5e-3, 16, is_revised=True), 16_000),
-        Plan(Recipe("anil", 1.0, 1, 1, 5e-3, 16), 10_000),
-        Plan(Recipe("metasgd", 0.5, 1, 1, 5e-3, 16), 8000),
-        Plan(Recipe("maml++", 0.5, 2, 2, 5e-3, 8), 10_000),
-        Plan(Recipe("imaml", 0.7, 2, 2, 5e-3, 8, is_revised=True), 10_000, queries=2),
-        Plan(Recipe("protonet", 0.0, 0, 0, 5e-3, 1), 16_000, ways=60),
+        Plan(Recipe("fomaml", 0.5, 1, 2, 5e-3, 16), 9000, 12_000),
+        Plan(Recipe("reptile", 0.3, 3, 10, 5e-3, 16, is_revised=True), 12_000, 16_000),
+        Plan(Recipe("anil", 1.0, 1, 1, 5e-3, 16), 5000, 10_000),
+        Plan(Recipe("metasgd", 0.5, 1, 1, 5e-3, 16), 8000, 12_000),
+        Plan(Recipe("maml++", 0.5, 2, 2, 5e-3, 8), 7500, 10_000),
+        Plan(Recipe("imaml", 0.7, 2, 2, 5e-3, 8, is_revised=True), 10_000, 15_000, queries=2),
+        Plan(Recipe("protonet", 0.0, 0, 0, 5e-3, 1), 12_000, 16_000, ways=60),
     ]
 }
 
@@ -56,7 +57,8 @@ def muon(rate: float) -> optax.GradientTransformation:
 
 def run(plan: Plan, scale: float, folder: Path) -> dict[str, Any]:
     """The validation curve and the test scores. The same call resumes from `folder`."""
-    splits, steps = mg.data.omniglot(validation=VALIDATION), max(LOOKS, round(scale * plan.steps))
+    splits = mg.data.omniglot(validation=VALIDATION)
+    look, steps = (max(1, round(scale * count)) for count in (plan.look, plan.steps))
 
     def experiment(ways: int, queries: int = 1, *, validate: bool = False) -> Any:
         problem = classify.Problem("conv", ways, 1, queries, validate)
@@ -72,7 +74,7 @@ def run(plan: Plan, scale: float, folder: Path) -> dict[str, Any]:
     both, _ = mg.fit(
         *experiment(plan.ways, plan.queries).training(muon(plan.recipe.outer_rate), steps, seed=0),
         directory=folder,
-        save_every=steps // LOOKS,
+        save_every=look,
         callback=lambda done, both, _: {"validation": validate(both).accuracy},
         progress=False,
     )
@@ -80,8 +82,8 @@ def run(plan: Plan, scale: float, folder: Path) -> dict[str, Any]:
     tested = [5, 20] if plan.ways >= 20 else [5]
     scores = {ways: scorer(experiment(ways), TEST_EPISODES)(both) for ways in tested}
     return {
-        "plan": dataclasses.asdict(plan) | {"steps": steps},
+        "plan": dataclasses.asdict(plan) | {"look": look, "steps": steps},
         "seconds": round(history[-1]["seconds"]),
-        "validation": [line["callback/validation"] for line in history],
+        "validation": [line["callback/validation"] for line in history[-2:]],
         "test": {str(ways): dataclasses.asdict(score) for ways, score in scores.items()},
     }

@@ -69,7 +69,8 @@ def _method(name: str, published: str, row: Row | None) -> str:
     if row is None:
         return _line(name, published, "not run", *[""] * 4)
     plan, recipe = row["plan"], row["plan"]["recipe"]
-    curve = ", ".join(f"{100 * accuracy:.1f}" for accuracy in row["validation"])
+    before, after = (100 * row["validation"][i] for i in (0, -1))
+    curve = f"{after:.1f} ({before:.1f} at step {plan['look']:,})"
     size = f"{plan['steps']:,} x {recipe['tasks']}"
     inner = f"{recipe['inner_steps']} / {recipe['test_steps']}" if recipe["inner_steps"] else ""
     return _line(name, published, _accuracy(row["test"]["5"]), curve, size, _minutes(row), inner)

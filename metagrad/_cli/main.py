@@ -48,7 +48,7 @@ def _run(command: str, flags: dict[str, Any]) -> str:
 
     if command == "sinusoid":
         return sinusoid.regress(recipes.from_flags(recipes.REGRESSION, flags), take(Run), **flags)
-    defaults = recipes.for_classes(saved_run(flags["out"]).get("settings", {}))
+    defaults = recipes.for_classes(flags["network"], saved_run(flags["out"]).get("settings", {}))
     recipe = recipes.from_flags(defaults, flags)
     run = classify.omniglot if command == "omniglot" else classify.images
     return run(recipe, take(Run), take(classify.Problem), **flags)

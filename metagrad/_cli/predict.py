@@ -83,7 +83,7 @@ def _size(settings: dict[str, Any], state: PyTree, given: int | None) -> int:
 
 def _method(settings: dict[str, Any], known: int, classes: int) -> tuple[mg.fewshot.Method, int]:
     """The run's method, with statistics from the support alone, and its steps of adaptation."""
-    recipe = recipes.from_flags(recipes.for_classes(settings), dict(settings))
+    recipe = recipes.from_flags(recipes.for_classes(settings["network"], settings), dict(settings))
 
     def model(params: PyTree, x: jax.Array) -> jax.Array:
         outputs = networks.CLASSIFIERS[settings["network"]](params, x, known)

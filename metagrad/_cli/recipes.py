@@ -56,10 +56,12 @@ REGRESSION = _by_method(
 )
 
 
-def for_classes(saved_settings: dict[str, Any]) -> dict[str, Recipe]:
-    """The defaults, or those that a saved run began with."""
-    is_unrevised = saved_settings.get("method") in _UNREVISED and "is_revised" not in saved_settings
-    return CLASSIFICATION | _UNREVISED if is_unrevised else CLASSIFICATION
+def for_classes(network: str, saved_settings: dict[str, Any]) -> dict[str, Recipe]:
+    """The network's defaults, or those that a saved run began with."""
+    if saved_settings.get("method") in _UNREVISED and "is_revised" not in saved_settings:
+        return CLASSIFICATION | _UNREVISED
+    # The small kernels of `fc` cannot take the long inner steps of the revised iMAML.
+    return CLASSIFICATION | {"imaml": _UNREVISED["imaml"]} if network == "fc" else CLASSIFICATION
 
 
 def from_flags(defaults: dict[str, Recipe], flags: dict[str, Any]) -> Recipe:

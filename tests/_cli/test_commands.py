@@ -97,7 +97,7 @@ def test_every_recipe_fits_its_network(recipe, float32):
 )
 def test_a_saved_run_keeps_the_recipe_that_it_began_with(saved, shots, batches):
     saved = saved | {"method": "reptile"}
-    recipe = recipes.from_flags(recipes.for_classes(saved), {"method": "reptile"})
+    recipe = recipes.from_flags(recipes.for_classes("fc", saved), {"method": "reptile"})
     assert recipe.settings() == saved | {"test_steps": 10}
     splits = data.Splits(*[np.zeros((2, 9, 4, 4, 1))] * 3)
     problem = classify.Problem("fc", 2, 1, None, validate=False)

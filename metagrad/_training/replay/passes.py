@@ -119,8 +119,7 @@ class Passes:
                 x = self._rows.at(step, shelf)
                 if calls_host or (not group and (last - 1 - step) % _SPOT_CHECK_EVERY == 0):
                     self._compare(step + 1, programs.digest(programs.advance(carry, x)))
-                if isinstance(shelf, OnDisk) and programs.cotangent_bytes() > _LARGE_BYTES:
-                    return_freed_memory()  # the peak comes next
+                self._make_room()
                 _, values, cotangent = self._active
                 self._active = group, values, programs.retreat(carry, x, cotangent, group)
                 del cotangent
@@ -130,6 +129,7 @@ class Passes:
             if step > max(low, 1):
                 carry = self._load(step - 1)  # while the device is busy
             jax.block_until_ready(self._active)  # or the host would run ahead, and fill the device
+            self._make_room()
             if step == 1 > low:
                 carry = self._load(0)  # which is computed, and takes its room at once
             if not step:
@@ -137,6 +137,11 @@ class Passes:
             yield
             if (step := step - 1) < low:
                 return
+
+    def _make_room(self) -> None:
+        """What the allocator keeps of one large step would add to the next one's peak."""
+        if isinstance(self._shelf, OnDisk) and self._programs.cotangent_bytes() > _LARGE_BYTES:
+            return_freed_memory()
 
     def _activate(self, group: int) -> None:
         if self._active is not None and self._active[0] == group:

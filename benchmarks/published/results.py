@@ -58,11 +58,7 @@ class Lab:
             )
         except _OutOfTime as stopped:
             state, average = stopped.args[0]
-        cost = {
-            "steps": int(state.step),
-            "seconds": round(time.monotonic() - began),
-            "cores": results_page.core_count(),
-        }
+        cost = {"steps": int(state.step), "seconds": round(time.monotonic() - began)}
         return state, state.replace(params=average), cost
 
     def score(self, experiment: Experiment, trained: mg.State, steps: int, episodes: int) -> Row:
@@ -79,8 +75,7 @@ class Lab:
         return {"recipe": recipe.settings(), **cost, **score}
 
     def method(self, name: str) -> Row:
-        row = few_shot.run(few_shot.PLANS[name], self.scale, self.runs / name)
-        return row | {"cores": results_page.core_count()}
+        return few_shot.run(few_shot.PLANS[name], self.scale, self.runs / name)
 
     def sinusoid(self, *, ours: bool) -> Row:
         method: fewshot.Method = fewshot.MAML(networks.mlp, optax.squared_error, optax.sgd(0.01))
@@ -109,12 +104,11 @@ class Lab:
         return cost | {"scores": [self.score(experiment, trained, n, 4000) for n in (1, 5, 10)]}
 
     def distillation(self, *, smooth: bool) -> Row:
-        row = distillation.tuned(self.scale, smooth=smooth)
-        return row | {"cores": results_page.core_count()}
+        return distillation.tuned(self.scale, smooth=smooth)
 
     def fresh_networks(self) -> Row:
         places = self.runs / "fresh-networks", self.figures / "distilled-mnist.npz"
-        return fresh_networks.run(self.scale, *places) | {"cores": results_page.core_count()}
+        return fresh_networks.run(self.scale, *places)
 
 
 def experiments(lab: Lab) -> dict[str, Callable[[], Row]]:
@@ -148,9 +142,13 @@ def main() -> None:
         page.write_text(results_page.render(rows), encoding="utf-8")
 
     lab = Lab(1e-3, args.quick, args.quick) if args.quick else Lab(1)
+    machine = {
+        "cores": results_page.core_count(),
+        "jax": jax.__version__,
+        "processor": results_page.processor(),
+    }
     for name in args.only:
-        row = experiments(lab)[name]()
-        add(**{name: row | {"jax": jax.__version__, "processor": results_page.processor()}})
+        add(**{name: experiments(lab)[name]() | machine})
     add()
     print(f"Wrote {page}")
 

@@ -23,10 +23,13 @@ from metagrad._core.plan import Plan, plan
 from metagrad._core.state import Context, Info, Loss, State
 from metagrad._core.tasks.map_tasks import map_tasks
 from metagrad._core.tasks.ragged import Ragged, ragged
-from metagrad._training.fit import fit
-from metagrad._training.load import load
-from metagrad._training.replay.driver import replay
-from metagrad._tune.driver import Tuned, tune
+from metagrad._drivers.fit.driver import fit
+from metagrad._drivers.fit.load import load
+from metagrad._drivers.replay.driver import replay
+from metagrad._drivers.tune.driver import Tuned, tune
+from metagrad._store.manifest import settings_of
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Context",
@@ -60,6 +63,7 @@ __all__ = [
     "repeat",
     "replay",
     "root",
+    "settings_of",
     "solvers",
     "stream",
     "tune",

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from metagrad._checks import PyTree
 
@@ -49,3 +50,16 @@ def _divisor(peak: jax.Array) -> jax.Array:
     """`peak`, kept where its reciprocal is an ordinary number. NaN unless it is finite."""
     tiny = jnp.finfo(peak.dtype).tiny
     return jnp.where(jnp.isfinite(peak), jnp.clip(peak, 4 * tiny, 1 / (4 * tiny)), jnp.nan)
+
+
+def scattered(like: PyTree, seed: int = 0) -> PyTree:
+    """Fixed numbers between -1 and 1 with no pattern, which compile far faster than random ones."""
+
+    def fill(number: int, leaf: jax.Array) -> jax.Array:
+        bits = jnp.arange(leaf.size, dtype=jnp.uint32) + np.uint32(hash((seed, number)) % 2**32)
+        for _ in range(2):
+            bits = (bits ^ (bits >> 15)) * np.uint32(0x9E3779B1)
+        return jnp.zeros_like(leaf) + (bits / 2.0**31 - 1).astype(leaf.dtype).reshape(leaf.shape)
+
+    leaves, structure = jax.tree.flatten(like)
+    return jax.tree.unflatten(structure, [fill(*pair) for pair in enumerate(leaves)])

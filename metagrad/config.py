@@ -20,7 +20,7 @@ def _tuning_by_default() -> bool:
 
 # JAX keys its caches by this, so whatever was traced under the other value is traced again.
 _tuning = jax.make_user_context(_tuning_by_default())
-_untouched = jax.make_user_context(False)
+_outlining = jax.make_user_context(False)
 _cores = 1
 
 
@@ -52,15 +52,18 @@ def is_tuning() -> bool:
 
 
 @contextlib.contextmanager
-def without_cost_options() -> Iterator[None]:
-    """Trace what is computed, and nothing of how: no tuning, checkpoints, chunks or meshes."""
-    with _tuning(False), _untouched(True):
+def outlining() -> Iterator[None]:
+    """Trace what the user wrote, to tell runs apart: no rewrites, derivatives or cost options.
+
+    Such a trace holds stand-ins for gradients, and must never be run.
+    """
+    with _tuning(False), _outlining(True):
         yield
 
 
-def heeds_cost_options() -> bool:
-    """False under `without_cost_options`."""
-    return not _untouched.value
+def is_outlining() -> bool:
+    """Whether this is traced under `outlining`."""
+    return _outlining.value
 
 
 def use_cores(count: int | None = None) -> None:

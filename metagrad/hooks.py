@@ -15,7 +15,8 @@ from jax import lax
 
 from metagrad._checks import PyTree, first_difference, require_function
 from metagrad._jaxpr.program import trace
-from metagrad._rules.hooks import on_backward, report
+from metagrad._rules.hooks import on_backward
+from metagrad._rules.host import call_host
 from metagrad._rules.safe import with_safe_derivatives
 from metagrad._trees import combine, partition
 
@@ -59,7 +60,7 @@ class GradHook:
         anchor = jnp.concatenate([_nothing_of(leaf) for leaf in leaves])
 
         def rule(cotangents: list[jax.Array]) -> list[jax.Array]:
-            report(_Receiver(self, structure), anchor, *cotangents)
+            call_host(_Receiver(self, structure), anchor, *cotangents)
             return cotangents
 
         marked = on_backward(trace(rule, leaves), leaves, per_element=False)
@@ -87,8 +88,9 @@ class _Receiver:
     structure: Any
 
     def __call__(self, anchor: np.ndarray, *cotangents: np.ndarray) -> None:
-        if (fn := self.hook._fn) is not None:
-            fn(jax.tree.unflatten(self.structure, cotangents))
+        for row in np.ndindex(anchor.shape[:-1]):  # of each `vmap`
+            if (fn := self.hook._fn) is not None:
+                fn(jax.tree.unflatten(self.structure, [x[(*row, ...)] for x in cotangents]))
 
 
 def map_grad(tree: Tree, fn: Callable[[PyTree], PyTree]) -> Tree:

@@ -11,10 +11,11 @@ import optax
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, describe, path_name
-from metagrad._jaxpr.program import trace
+from metagrad._jaxpr.program import Program, trace
 from metagrad._rules.lbfgs import with_first_scale_differentiated
 from metagrad._rules.safe import with_safe_derivatives
 from metagrad._trees import is_function
+from metagrad.config import is_outlining
 
 __all__ = [
     "asgd",
@@ -38,21 +39,35 @@ def safe(optimizer: optax.GradientTransformation) -> optax.GradientTransformatio
     >>> round(float(jax.grad(update)(0.0)), 3)  # the true slope, -lr / eps
     -10.0
     """
-    _require_optimizer(optimizer)
-    accepted = inspect.signature(optimizer.update).parameters
-    accepts_any = any(p.kind is p.VAR_KEYWORD for p in accepted.values())
+    unsafe = with_any_arguments(optimizer)
 
     def init(params: PyTree) -> PyTree:
-        return with_safe_derivatives(trace(lambda: optimizer.init(params)))()
+        return made_safe(trace(lambda: optimizer.init(params)), None)()
 
     def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
-        extra = {name: value for name, value in extra.items() if accepts_any or name in accepted}
-        program = trace(lambda: optimizer.update(updates, state, params, **extra))
-        if any(map(_is_lbfgs, jax.tree.leaves(state, is_leaf=_is_lbfgs))):
-            program = with_first_scale_differentiated(program)
-        return with_safe_derivatives(program)()
+        return made_safe(trace(lambda: unsafe(updates, state, params, **extra)), state)()
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def with_any_arguments(optimizer: optax.GradientTransformation) -> Callable[..., Any]:
+    """The optimizer's `update`, which ignores the extra arguments that it does not take."""
+    _require_optimizer(optimizer)
+    accepted = inspect.signature(optimizer.update).parameters
+    if any(p.kind is p.VAR_KEYWORD for p in accepted.values()):
+        return optimizer.update
+    return lambda *args, **extra: optimizer.update(
+        *args, **{name: value for name, value in extra.items() if name in accepted}
+    )
+
+
+def made_safe(update: Program, state: PyTree) -> Program:
+    """A traced update of an optimizer with this `state`, as `safe` would have it."""
+    if is_outlining():
+        return update
+    if any(map(_is_lbfgs, jax.tree.leaves(state, is_leaf=_is_lbfgs))):
+        update = with_first_scale_differentiated(update)
+    return with_safe_derivatives(update)
 
 
 def _is_lbfgs(node: Any) -> bool:

@@ -2,8 +2,8 @@
 
 `H` is a Hessian, or for `root` a Jacobian, which `cg` and `minres` suit only if it is symmetric.
 Each one here solves `(H + damping * I) x = b`, then measures the true relative residual
-`|b - (H + damping * I) x| / |b|`. If that exceeds `rtol` by more than rounding explains, it issues
-a `ConvergenceWarning`, also from inside jit and vmap. `rtol=None` turns the warning off.
+`|b - (H + damping * I) x| / |b|`. If that exceeds `rtol` by more than rounding explains, it returns
+NaN and issues a `ConvergenceWarning`, also inside jit and vmap. `rtol=None` accepts any answer.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jax.typing import ArrayLike
 from optax import tree
 
 from metagrad._checks import PyTree, require_positive, whole_number
-from metagrad._rules.alarm import call_host_if_any
+from metagrad._rules.host import call_host
 from metagrad._vectors import at_unit_scale, dot, norm
 
 __all__ = ["ConvergenceWarning", "cg", "dense", "gmres", "minres", "neumann"]
@@ -30,7 +30,7 @@ Solver: TypeAlias = Callable[[Matvec, PyTree], PyTree]
 
 
 class ConvergenceWarning(RuntimeWarning):
-    """A linear solve missed its tolerance, so the derivative that used it is inexact.
+    """Says why an implicit derivative is NaN: a solve failed, or the point is no solution.
 
     >>> with warnings.catch_warnings(record=True, action="always") as caught:
     ...     x = cg(max_steps=1)(lambda v: jnp.array([1.0, 9.0]) * v, jnp.ones(2))
@@ -46,7 +46,7 @@ def cg(max_steps: int = 100, *, damping: ArrayLike = 0.0, rtol: float | None = 1
     Args:
         max_steps: The most steps to take. Each costs one Hessian-vector product.
         damping: Added to the Hessian's diagonal. It trades a bias for an easier solve.
-        rtol: The relative residual to reach. None spends `max_steps` and never warns.
+        rtol: The relative residual to reach. None spends `max_steps` and accepts the result.
 
     >>> cg(damping=1.0)(lambda v: 3.0 * v, jnp.array([2.0, 4.0])).tolist()
     [0.5, 1.0]
@@ -58,13 +58,13 @@ def cg(max_steps: int = 100, *, damping: ArrayLike = 0.0, rtol: float | None = 1
 
     remedy = (
         f"Raise `max_steps` from {max_steps}, or add `damping`. If the Hessian may be indefinite, "
-        "as it is short of a minimum, train for longer or use `solvers.minres`."
+        "as it is short of a minimum, train for longer."
     )
-    return _checked("cg", method, damping, rtol, remedy)
+    return checked("solvers.cg", method, damping, rtol, remedy)
 
 
 def minres(max_steps: int = 100, *, damping: ArrayLike = 0.0, rtol: float | None = 1e-5) -> Solver:
-    """MINRES (Paige and Saunders, 1975), for a Hessian that may be indefinite, as at a saddle.
+    """MINRES (Paige and Saunders, 1975), for a symmetric matrix that may be indefinite.
 
     Its residual never grows, and its memory does not depend on `max_steps`. The arguments are
     those of `cg`.
@@ -90,7 +90,7 @@ def minres(max_steps: int = 100, *, damping: ArrayLike = 0.0, rtol: float | None
 
         return lax.fori_loop(0, 2, refine, (max_steps, tree.zeros_like(b)))[1]
 
-    return _checked("minres", method, damping, rtol, remedy)
+    return checked("solvers.minres", method, damping, rtol, remedy)
 
 
 def gmres(
@@ -126,7 +126,7 @@ def gmres(
         f"Raise `restart` from {restart} and `max_steps` from {max_steps}. If the matrix is close "
         "to singular, the solution may not be the only one nearby: regularise, or add `damping`."
     )
-    return _checked("gmres", method, damping, rtol, remedy)
+    return checked("solvers.gmres", method, damping, rtol, remedy)
 
 
 def neumann(
@@ -136,8 +136,8 @@ def neumann(
 
     It equals backpropagation through `steps` steps of gradient descent taken at the minimum
     (Lorraine et al. 2020, arXiv 1911.02590), and converges if every eigenvalue of `H` lies between
-    0 and `2 / step_size`. Cutting it short is its purpose, so by default it warns only when it
-    diverges. Pass a smaller `rtol` to be told of more.
+    0 and `2 / step_size`. Cutting it short is its purpose, so by default it fails only when it
+    diverges.
 
     >>> float(neumann(3, step_size=0.5)(lambda v: v, 1.0))
     0.875
@@ -157,7 +157,7 @@ def neumann(
         "A residual above 1 means that the series diverges: lower `step_size`, or add `damping` "
         f"if the Hessian is indefinite. Otherwise raise `steps` from {steps}."
     )
-    return _checked("neumann", method, damping, rtol, remedy)
+    return checked("solvers.neumann", method, damping, rtol, remedy)
 
 
 def dense(*, damping: ArrayLike = 0.0, rtol: float | None = 1e-5) -> Solver:
@@ -177,7 +177,7 @@ def dense(*, damping: ArrayLike = 0.0, rtol: float | None = 1e-5) -> Solver:
         return unravel(jnp.linalg.solve(columns.T, flat))
 
     remedy = "The Hessian is close to singular: regularise the objective, or add `damping`."
-    return _checked("dense", method, damping, rtol, remedy)
+    return checked("solvers.dense", method, damping, rtol, remedy)
 
 
 def _aim(rtol: float | None, b: PyTree) -> float:
@@ -238,7 +238,7 @@ def _minres(matvec: Matvec, b: PyTree, max_steps: Any, atol: jax.Array) -> tuple
     return count, x
 
 
-def _checked(
+def checked(
     name: str, method: Solver, damping: ArrayLike, rtol: float | None, remedy: str
 ) -> Solver:
     """Give `method` a damped system in one dtype at unit scale, and test its answer."""
@@ -259,19 +259,20 @@ def _checked(
             x = method(damped, target)
             product, length = damped(x), norm(target)
             residual = norm(tree.sub(target, product)) / length
+            # An iteration that meets a NaN stops, and would pass off its start as the answer.
+            missed = jnp.isnan(residual)
             if rtol is not None:
                 # The same product, rounded differently, shows what cannot be measured.
                 again = tree.scale(1 / 0.7, damped(tree.scale(0.7, x)))
                 rounding = 10 * norm(tree.sub(product, again)) / length
                 missed = (length > 0) & ~(residual <= rtol + jnp.minimum(rounding, 30 * rtol))
-                warn = call_host_if_any(functools.partial(_warn, name, rtol, remedy))
-                warn(missed, residual, rounding)
-            # An iteration that meets a NaN stops, and would pass off its start as the answer.
-            return jax.tree.map(lambda leaf: jnp.where(jnp.isnan(residual), jnp.nan, leaf), x)
+                warn = functools.partial(_warn, name, rtol, remedy)
+                call_host(warn, missed, residual, rounding, if_any=True)
+            return jax.tree.map(lambda leaf: jnp.where(missed, jnp.nan, leaf), x)
 
         return tree.cast_like(at_unit_scale(solve, tree.cast(b, dtype)), b)
 
-    vars(solver)["rtol"] = rtol  # `implicit` is as quiet as its solver
+    vars(solver)["rtol"] = rtol  # `implicit` accepts an approximation if its solver does
     return solver
 
 
@@ -292,8 +293,8 @@ def _warn(name: str, rtol: float, remedy: str, *found: np.ndarray) -> None:
     elif worst < np.sqrt(np.finfo(residuals.dtype).eps):
         remedy += " Rounding may be the limit: loosen `rtol`, or use float64."
     warnings.warn(
-        f"solvers.{name} stopped at a relative residual of {worst:.1e}, above rtol={rtol:g}, so "
-        f"the implicit derivative is inexact.{where} {remedy}",
+        f"{name} stopped at a relative residual of {worst:.1e}, above rtol={rtol:g}, so "
+        f"the implicit derivative is NaN.{where} {remedy}",
         ConvergenceWarning,
         stacklevel=1,
     )

@@ -62,7 +62,7 @@ def real_data():
 def tiny_models(tmp_path_factory):
     """The folders of an untrained language model and of an encoder."""
     pytest.importorskip("transformers", reason="needs the `torch` extra")
-    from tests.attribution import tiny
+    from tests._finetuning import tiny
 
     return {
         kind: tiny.save(tmp_path_factory.mktemp(kind), kind) for kind in ("language", "encoder")

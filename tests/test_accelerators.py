@@ -12,10 +12,10 @@ import pytest
 import metagrad as mg
 from metagrad._core.loop import checkpoints
 from metagrad._cpu.loops import Room
+from metagrad._drivers.fit import blocks
 from metagrad._jaxpr import memory
 from metagrad._jaxpr.notes import noted, read_notes
 from metagrad._rules import alarm
-from metagrad._training import blocks
 from tests.support import assert_close, python_loop
 
 on_each = pytest.mark.parametrize("platform", ["cuda", "tpu"])

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,8 @@ import jax
 import optax
 
 import metagrad as mg
-from metagrad._cli import classify
-from metagrad._cli.recipes import Recipe
-from metagrad._cli.training import Experiment
+from benchmarks.published import experiments
+from benchmarks.published.experiments import Experiment, Recipe
 
 VALIDATION, VALIDATION_EPISODES, TEST_EPISODES = 100, 1000, 4000
 
@@ -32,11 +30,11 @@ PLANS = {
     plan.recipe.method: plan
     for plan in [
         Plan(Recipe("fomaml", 0.5, 1, 2, 5e-3, 16), 9000, 12_000),
-        Plan(Recipe("reptile", 0.3, 3, 10, 5e-3, 16, is_revised=True), 12_000, 16_000),
+        Plan(Recipe("reptile", 0.3, 3, 10, 5e-3, 16), 12_000, 16_000),
         Plan(Recipe("anil", 1.0, 1, 1, 5e-3, 16), 5000, 10_000),
         Plan(Recipe("metasgd", 0.5, 1, 1, 5e-3, 16), 8000, 12_000),
         Plan(Recipe("maml++", 0.5, 2, 2, 5e-3, 8), 7500, 10_000),
-        Plan(Recipe("imaml", 0.7, 2, 2, 5e-3, 8, is_revised=True), 10_000, 15_000, queries=2),
+        Plan(Recipe("imaml", 0.7, 2, 2, 5e-3, 8), 10_000, 15_000, queries=2),
         Plan(Recipe("protonet", 0.0, 0, 0, 5e-3, 1), 12_000, 16_000, ways=60),
     ]
 }
@@ -57,23 +55,17 @@ def muon(rate: float) -> optax.GradientTransformation:
     )
 
 
-def scorer(experiment: Experiment, steps: int, episodes: float) -> Callable[[mg.State], Any]:
-    """Scores a trained state on the same unseen episodes at every call."""
-    feed = experiment.held_out(max(2, round(episodes)), seed=0)
-    return lambda trained: mg.fewshot.evaluate(experiment.method, trained, feed, steps=steps)
-
-
 def run(plan: Plan, scale: float, folder: Path) -> dict[str, Any]:
     """The validation curve and the test scores. The same call resumes from `folder`."""
     splits = mg.data.omniglot(validation=VALIDATION)
     look, steps = (max(1, round(scale * count)) for count in (plan.look, plan.steps))
 
     def experiment(ways: int, queries: int = 1, *, validate: bool = False) -> Experiment:
-        problem = classify.Problem("conv", ways, 1, queries, validate)
-        return classify.prepare(plan.recipe, problem, splits, rotate=True)
+        unseen = splits.validation if validate else splits.test
+        return experiments.omniglot(plan.recipe, "conv", splits.train, unseen, ways, 1, queries)
 
     def of_average(held_out: Experiment, episodes: int) -> Any:
-        score = scorer(held_out, plan.recipe.test_steps, scale * episodes)
+        score = held_out.scorer(plan.recipe.test_steps, scale * episodes)
         return lambda both: score(both[0].replace(params=both[1]))
 
     validate = of_average(experiment(5, validate=True), VALIDATION_EPISODES)

@@ -18,10 +18,16 @@ import optax
 
 import metagrad as mg
 from benchmarks.published import distillation, few_shot, fresh_networks, results_page
+from benchmarks.published.experiments import (
+    GLOROT,
+    SMALL,
+    Experiment,
+    Recipe,
+    layers,
+    omniglot,
+    regressor,
+)
 from metagrad import data, fewshot
-from metagrad._cli import classify, networks, sinusoid
-from metagrad._cli.recipes import Recipe
-from metagrad._cli.training import Experiment
 
 Row = dict[str, Any]
 
@@ -69,9 +75,7 @@ class Lab:
         return state, state.replace(params=average), cost
 
     def score(self, experiment: Experiment, trained: mg.State, steps: int, episodes: int) -> Row:
-        return dataclasses.asdict(
-            few_shot.scorer(experiment, steps, self.scale * episodes)(trained)
-        )
+        return dataclasses.asdict(experiment.scorer(steps, self.scale * episodes)(trained))
 
     def repeated(self, run: Callable[[int], Row], seeds: int = SEEDS) -> Row:
         return {"runs": [run(seed) for seed in range(seeds if self.scale == 1 else 1)]}
@@ -79,24 +83,22 @@ class Lab:
     def paper(self, network: str, shots: int, seconds: int, tasks: int, seed: int) -> Row:
         """MAML with the paper's rates and steps."""
         recipe = Recipe("maml", 0.4, 1, 3, 1e-3, tasks)
-        problem = classify.Problem(network, 5, shots, None, validate=False)
-        experiment = classify.prepare(recipe, problem, data.omniglot(), rotate=True)
+        splits = data.omniglot()
+        experiment = omniglot(recipe, network, splits.train, splits.test, 5, shots, shots)
         adam = optax.adam(recipe.outer_rate)
         _, trained, cost = self.train(experiment, adam, seed, seconds=seconds)
         score = self.score(experiment, trained, recipe.test_steps, 4000)
-        return {"recipe": recipe.settings(), **cost, **score}
+        return {"recipe": dataclasses.asdict(recipe), **cost, **score}
 
     def method(self, name: str) -> Row:
         return few_shot.run(few_shot.PLANS[name], self.scale, self.runs / name)
 
     def sinusoid(self, seed: int, *, ours: bool) -> Row:
-        method: fewshot.Method = fewshot.MAML(networks.mlp, optax.squared_error, optax.sgd(0.01))
-        small = jax.nn.initializers.truncated_normal(0.01)
-        init = functools.partial(networks.init_layers, widths=[1, 40, 40, 1], draw=small)
-        optimizer, shots, steps = optax.adam(1e-3), 10, 70_000
+        method: fewshot.Method = fewshot.MAML(regressor, optax.squared_error, optax.sgd(0.01))
+        optimizer, draw, shots, steps = optax.adam(1e-3), SMALL, 10, 70_000
         if ours:
             method = fewshot.MAMLPlusPlus(
-                networks.mlp,
+                regressor,
                 optax.squared_error,
                 rate=0.01,
                 steps=4,
@@ -104,10 +106,10 @@ class Lab:
                 max_norm=10.0,
             )
             optimizer = optax.chain(optax.clip_by_global_norm(10.0), optax.adam(3e-3))
-            init, shots, steps = sinusoid.init, 5, 40_000
+            draw, shots, steps = GLOROT, 5, 40_000
         experiment = Experiment(
             method,
-            init,
+            lambda key: layers(key, [(1, 40), (40, 40), (40, 1)], draw),
             sample=lambda key: data.sinusoids(key, 25, shots=shots),
             sample_unseen=lambda key, tasks: data.sinusoids(key, tasks, shots=5, queries=100),
         )

@@ -1,6 +1,6 @@
 """`tune` against random search and Optuna's TPE, chosen on validation data and scored on test data.
 
-    python -m benchmarks.tuning [--only mnist noisy omniglot] [--seeds 5] [--quick]
+    python -m benchmarks.published.tuning [--only mnist noisy omniglot] [--seeds 5] [--quick]
 
 All sides start from one random first guess, and search the same ranges. With 2 hyperparameters,
 `tune` has 20 runs and the others 20 or 200. With many, it has 60, they get the wall time that it

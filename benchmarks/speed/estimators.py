@@ -1,6 +1,6 @@
 """Every meta-gradient estimator on the same three problems: error, time and memory.
 
-python -m benchmarks.estimators [--quick] [--figures DIR]
+python -m benchmarks.speed.estimators [--quick] [--figures DIR]
 """
 
 import argparse

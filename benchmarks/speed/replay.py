@@ -113,7 +113,7 @@ def peak(args: argparse.Namespace) -> None:
 def memory(args: argparse.Namespace) -> None:
     for steps in (args.steps, 10 * args.steps):
         flags = [f"--steps={steps}", f"--batch={args.batch}", f"--tokens={args.tokens}"]
-        command = [sys.executable, "-m", "benchmarks.replay", "peak", *flags]
+        command = [sys.executable, "-m", "benchmarks.speed.replay", "peak", *flags]
         switches = [f"--{name}" for name in ("quick", "untrained") if getattr(args, name)]
         subprocess.run(command + switches, check=True)
 

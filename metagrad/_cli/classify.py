@@ -9,18 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+from chex import ArrayTree
 
 import metagrad as mg
 from metagrad import data, fewshot, plot
-from metagrad._checks import PyTree
 from metagrad._cli import networks, recipes, results
 from metagrad._cli.recipes import Recipe
-from metagrad._cli.training import Experiment, Run, meta_train, saved_run
-from metagrad.data._classes import as_classes
+from metagrad._cli.training import Experiment, Run, best_step, meta_train
 
 STEPS = {"fc": 20_000, "conv": 1000}
 _EMBEDDING = 64
-_UNREVISED_SHOTS = 5
 # Under batch norm, smaller kernels learn faster.
 _SMALL = jax.nn.initializers.truncated_normal(0.01)
 
@@ -56,26 +54,29 @@ def images(
     splits = data.split(classes, test=test, validation=test * problem.validate)
     checksum = zlib.crc32(np.asarray(classes.examples).data)
     settings = {"command": "images", "pixels": checksum}
-    saved = saved_run(run.out)
-    if not saved.get("step") or "size" in saved.get("settings", ()):  # a format 1 run has none
+    saved = mg.settings_of(run.out)
+    if saved.get("size", size) == size and saved.get("pixels", checksum) != checksum:
+        raise ValueError(
+            f"{run.out} holds a run on other images than {folder} has now. Choose another --out."
+        )
+    if not saved or "size" in saved:  # a run may not know it
         settings["size"] = size
     return _classify(recipe, run, problem, splits, settings)
 
 
-def prepare(recipe: Recipe, problem: Problem, splits: data.Splits, *, rotate: bool) -> Experiment:
+def _prepare(recipe: Recipe, problem: Problem, splits: data.Splits, *, rotate: bool) -> Experiment:
     """The method and the episodes that the flags ask for."""
-    train = as_classes(splits.train)
-    unseen = as_classes(splits.validation if problem.validate else splits.test)
+    train, unseen = splits.train, splits.validation if problem.validate else splits.test
+    is_even = not isinstance(train, data.Classes)
+    fewest, *image = train.shape[1:] if is_even else (min(train.counts), *train.examples.shape[1:])
     ways, shots, queries = problem.ways, problem.shots, problem.queries or problem.shots
     episodes = functools.partial(data.episodes, ways=ways, queries=queries, rotate=rotate)
-    training_shots, batches = _support_in_training(recipe, shots, min(train.counts) - queries)
+    training_shots, batches = _support_in_training(recipe, shots, fewest - queries)
     model = networks.CLASSIFIERS[problem.network]
     criterion = optax.softmax_cross_entropy_with_integer_labels
     experiment = Experiment(
         method=recipes.build(recipe, model, criterion, ways, batches),
-        init=functools.partial(
-            init, problem.network, recipe.method, train.examples.shape[1:], ways
-        ),
+        init=functools.partial(init, problem.network, recipe.method, tuple(image), ways),
         sample=lambda key: episodes(key, train, recipe.tasks, shots=training_shots),
         sample_unseen=lambda key, tasks: episodes(key, unseen, tasks, shots=shots),
     )
@@ -88,16 +89,15 @@ def _support_in_training(recipe: Recipe, shots: int, room: int) -> tuple[int, in
     """Its shots and its batches. Reptile learns from the support alone, and so gets more."""
     if recipe.method != "reptile":
         return shots, 1
-    if not recipe.is_revised:
-        return max(shots, min(_UNREVISED_SHOTS, room)), 1
-    batches = max(1, min(recipe.inner_steps, room // shots))
+    shots = max(shots, min(recipe.least_shots or 0, room))
+    batches = max(1, min(recipe.batches or recipe.inner_steps, room // shots))
     return shots * batches, batches
 
 
 def _classify(
     recipe: Recipe, run: Run, problem: Problem, splits: data.Splits, settings: dict[str, Any]
 ) -> str:
-    experiment = prepare(recipe, problem, splits, rotate=settings["command"] == "omniglot")
+    experiment = _prepare(recipe, problem, splits, rotate=settings["command"] == "omniglot")
     method, split = experiment.method, "validation" if problem.validate else "test"
     settings = (
         settings | dataclasses.asdict(problem) | {"queries": problem.queries or problem.shots}
@@ -108,11 +108,11 @@ def _classify(
     feed = experiment.held_out(run.episodes, run.seed)
     score = fewshot.evaluate(method, trained, feed, steps=recipe.test_steps)
     metrics = {f"{split}_accuracy": score.accuracy, f"{split}_accuracy_ci95": score.accuracy_ci95}
-    if best := saved_run(run.out).get("best"):
-        metrics["best_step"] = best["step"]
+    if best := best_step(run.out):
+        metrics["best_step"] = best
     results.write_metrics(run, recipe, metrics | settings)
 
-    def example(trained: PyTree, tasks: data.Task) -> tuple[PyTree, PyTree]:
+    def example(trained: ArrayTree, tasks: data.Task) -> tuple[ArrayTree, ArrayTree]:
         task = jax.tree.map(lambda leaf: leaf[0], tasks)
         adapted = method.adapt(trained, task.support, steps=recipe.test_steps)
         return trained, (task, method.predict(adapted, task.query[0]).argmax(-1))
@@ -128,7 +128,7 @@ def _classify(
     return f"{problem.ways}-way {problem.shots}-shot on {split} classes: {score}."
 
 
-def init(network: str, method: str, image: tuple[int, ...], ways: int, key: jax.Array) -> PyTree:
+def init(network: str, method: str, image: tuple[int, ...], ways: int, key: jax.Array) -> ArrayTree:
     """A classifier's first parameters."""
     outputs = _EMBEDDING if method == "protonet" else ways
     if network == "conv":

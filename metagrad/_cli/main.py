@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from metagrad._checks import local_path
+import metagrad as mg
 from metagrad._cli import classify, predict, pretrained, recipes, sinusoid
-from metagrad._cli.training import Run, saved_run
+from metagrad._cli.out import require_local, require_own
+from metagrad._cli.training import Run
 
 _LARGEST_INT = 2**31 - 1
+_ASSUME_SAME = "resume the run in --out even if it cannot be shown to be this one"
 _ON_TEXT: dict[str, Any] = {"attribute": pretrained.attribute, "select": pretrained.select}
 
 
@@ -26,15 +28,16 @@ def main(argv: Sequence[str] | None = None) -> int:
             for line in predict.predict(**flags):
                 print(line)
             return 0
-        out = flags["out"] = (flags["out"] or _default_out(command, flags)).expanduser()
-        local_path(out, "--out")
+        out = flags["out"] = require_local(flags["out"] or _default_out(command, flags), "--out")
+        require_own(out, command)
         if command in _ON_TEXT:
             print(_ON_TEXT[command](**flags))
         else:
             print(_run(command, flags))
             print(f"Wrote metrics.json and {command}.png to {out}")
     except (ValueError, OSError, FloatingPointError, ImportError, *unsupported) as error:
-        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+        message = str(error).replace("`assume_same=True`", "--assume-same")
+        print(f"error: {message}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted. Run the same command again to go on.", file=sys.stderr)
@@ -48,7 +51,7 @@ def _run(command: str, flags: dict[str, Any]) -> str:
 
     if command == "sinusoid":
         return sinusoid.regress(recipes.from_flags(recipes.REGRESSION, flags), take(Run), **flags)
-    defaults = recipes.for_classes(flags["network"], saved_run(flags["out"]).get("settings", {}))
+    defaults = recipes.for_classes(flags["network"], mg.settings_of(flags["out"]))
     recipe = recipes.from_flags(defaults, flags)
     run = classify.omniglot if command == "omniglot" else classify.images
     return run(recipe, take(Run), take(classify.Problem), **flags)
@@ -119,6 +122,7 @@ def _add_finetuning(flag: Callable[..., Any]) -> None:
     flag("--train", type=Path, required=True, metavar="FILE", help=kinds)
     where = "where to save the run and its results; a run found there is resumed"
     flag("--out", type=Path, required=True, metavar="DIR", help=where)
+    flag("--assume-same", action="store_true", help=_ASSUME_SAME)
     _number(flag, "--lora", 1, None, "train adapters of this rank, in place of all the weights")
     _number(flag, "--epochs", 1, None, "passes over the rows (by their number)")
     _number(flag, "--batch-size", 1, None, "rows per step (by their number)")
@@ -148,6 +152,7 @@ def _add_common(flag: Callable[..., Any], methods: Any, steps: object, episodes:
     _number(flag, "--seed", 0, 0, "random seed")
     where = "where to save the run and its results; a run found there is resumed (in runs/)"
     flag("--out", type=Path, metavar="DIR", help=where)
+    flag("--assume-same", action="store_true", help=_ASSUME_SAME)
     _number(flag, "--save-every", 1, 500, "steps between saves")
     _number(flag, "--episodes", 2, episodes, "held-out tasks to test on")
     _number(flag, "--tasks", 1, None, "tasks per meta-training step (by method)")

@@ -5,9 +5,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from chex import ArrayTree
 from jax import lax
-
-from metagrad._checks import PyTree
 
 _GLOROT = jax.nn.initializers.glorot_uniform()
 
@@ -18,7 +17,7 @@ def init_layers(
     *,
     window: tuple[int, ...] = (),
     draw: Callable[..., jax.Array] = _GLOROT,
-) -> PyTree:
+) -> ArrayTree:
     """A kernel and a bias per layer. With a `window`, all but the last are convolutions."""
     *hidden, last = itertools.pairwise(widths)
     shapes = [*((*window, *shape) for shape in hidden), last]
@@ -29,14 +28,14 @@ def init_layers(
     return {"body": body, "head": head}
 
 
-def mlp(params: PyTree, x: jax.Array) -> jax.Array:
+def mlp(params: ArrayTree, x: jax.Array) -> jax.Array:
     """Dense layers with ReLU between them."""
     for layer in params["body"]:
         x = jax.nn.relu(_dense(layer, x))
     return _dense(params["head"], x)
 
 
-def convolutional(params: PyTree, x: jax.Array, known: int | None = None) -> jax.Array:
+def convolutional(params: ArrayTree, x: jax.Array, known: int | None = None) -> jax.Array:
     """Blocks of strided convolution, batch norm and ReLU, then a mean and a dense layer."""
     for layer in params["body"]:
         x = lax.conv_general_dilated(
@@ -46,7 +45,7 @@ def convolutional(params: PyTree, x: jax.Array, known: int | None = None) -> jax
     return _dense(params["head"], x.mean(axis=(1, 2)))
 
 
-def fully_connected(params: PyTree, x: jax.Array, known: int | None = None) -> jax.Array:
+def fully_connected(params: ArrayTree, x: jax.Array, known: int | None = None) -> jax.Array:
     """Blocks of dense layer, batch norm and ReLU, then a dense layer."""
     x = lax.collapse(x, 1)
     for layer in params["body"]:
@@ -59,7 +58,7 @@ def is_norm(path: str) -> bool:
     return path.startswith("body") and path.endswith("bias")
 
 
-def _dense(layer: PyTree, x: jax.Array) -> jax.Array:
+def _dense(layer: ArrayTree, x: jax.Array) -> jax.Array:
     return x @ layer["kernel"] + layer["bias"][None]
 
 

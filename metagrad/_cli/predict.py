@@ -2,7 +2,6 @@
 
 import functools
 import math
-import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from chex import ArrayTree
 
 import metagrad as mg
-from metagrad._checks import PyTree, local_path
 from metagrad._cli import classify, networks, recipes
-from metagrad._cli.training import saved_run
-from metagrad.data._images import images_and_top
-from metagrad.data._pixels import decoded
+from metagrad._cli.training import best_step
 
 _BATCH = 64
 _USUAL_SIZE = 28
@@ -28,19 +25,18 @@ def predict(
     run_dir: Path, *, support: Path, images: Sequence[Path], size: int | None, depth: int | None
 ) -> Iterator[str]:
     """A line for each image: its path, its class and that class's probability."""
-    saved = saved_run(local_path(run_dir, "RUN_DIR"))
-    settings, is_best = saved.get("settings", {}), bool(saved.get("best"))
+    settings, is_best = mg.settings_of(run_dir), best_step(run_dir) is not None
     meta = mg.load(run_dir, best=is_best)
     if settings.get("command") not in ("images", "omniglot"):
         raise ValueError(
             f"{run_dir} holds no classifier. Pass the --out of `images` or `omniglot`."
         )
     for image in images:
-        if not local_path(image, "IMAGE").is_file():
+        if not image.expanduser().is_file():
             raise FileNotFoundError(f"{image} is not a file. Pass images, such as photos/*.jpg.")
     is_omniglot = settings["command"] == "omniglot"
     size, channels = _size(settings, meta, size), 1 if is_omniglot else 3
-    classes, top = images_and_top(support, size, channels, depth)
+    classes = mg.data.images(support, size=size, channels=channels, depth=depth)
     if len(classes) > settings["ways"] and settings["method"] != "protonet":
         raise ValueError(
             f"{support} has {len(classes)} classes, but the run learned to tell {settings['ways']} "
@@ -62,7 +58,7 @@ def predict(
 
     for first in range(0, len(images), _BATCH):
         paths = images[first : first + _BATCH]
-        x = as_trained(np.stack([_pixels(path, size, channels, top) for path in paths]))
+        x = as_trained(np.stack([mg.data.image(path, classes) for path in paths]))
         for path, row in zip(paths, np.asarray(probabilities(adapted, known, x)), strict=True):
             if not np.isfinite(row).all():
                 raise FloatingPointError("Adapting diverged. Train with a lower --inner-rate.")
@@ -70,12 +66,12 @@ def predict(
             yield "\t".join(str(cell).translate(_ESCAPES) for cell in cells)
 
 
-def _size(settings: dict[str, Any], state: PyTree, given: int | None) -> int:
+def _size(settings: dict[str, Any], state: Any, given: int | None) -> int:
     known = _USUAL_SIZE if settings["command"] == "omniglot" else settings.get("size")
     if known is None and settings["network"] == "fc":
         known = math.isqrt(len(state["1"]["params"]["body"]["0"]["kernel"]) // 3)
     if known is None and given is None:
-        print(f"The run does not say its --size, so it is taken as {_USUAL_SIZE}.", file=sys.stderr)
+        raise ValueError("The run does not say its --size. Pass the one that it was trained at.")
     if known and given not in (None, known):
         raise ValueError(f"--size is {given}, but the run was trained at {known}. Leave it out.")
     return known or given or _USUAL_SIZE
@@ -85,7 +81,7 @@ def _method(settings: dict[str, Any], known: int, classes: int) -> tuple[mg.fews
     """The run's method, with statistics from the support alone, and its steps of adaptation."""
     recipe = recipes.from_flags(recipes.for_classes(settings["network"], settings), dict(settings))
 
-    def model(params: PyTree, x: jax.Array) -> jax.Array:
+    def model(params: ArrayTree, x: jax.Array) -> jax.Array:
         outputs = networks.CLASSIFIERS[settings["network"]](params, x, known)
         return outputs if recipe.method == "protonet" else outputs[:, :classes]
 
@@ -100,7 +96,7 @@ def _trained(
     image: tuple[int, ...],
     is_best: bool,
 ) -> mg.State:
-    def start(key: jax.Array) -> tuple[mg.State, PyTree]:
+    def start(key: jax.Array) -> tuple[mg.State, ArrayTree]:
         params = classify.init(
             settings["network"], settings["method"], image, settings["ways"], key
         )
@@ -109,9 +105,3 @@ def _trained(
 
     state, average = mg.load(run_dir, jax.eval_shape(start, jax.random.key(0)), best=is_best)
     return state.replace(params=average)
-
-
-def _pixels(path: Path, size: int, channels: int, top: int | None) -> np.ndarray:
-    """An image at a time, so that no other one has a say in its scale."""
-    files = {path.name: lambda: path.expanduser().open("rb")}
-    return decoded(path.parent, files, [path.name], size, channels, top)[0][0]

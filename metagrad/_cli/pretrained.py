@@ -6,6 +6,7 @@ import math
 import os
 import sys
 import timeit
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import metagrad as mg
 from metagrad import attribution, data
+from metagrad._cli.out import require_own
 
 _MOST_SCORES = 2**29  # of all queries and tokens, which are in memory together
 _ROUNDS = 3
@@ -23,8 +26,11 @@ _SHARE_OF_PEAK = 0.6  # of a large product's speed, which training reaches
 
 def attribute(train: Path, queries: Path, out: Path, check: int | None, **options: Any) -> str:
     """Score each training row for each query, and write the scores with a report."""
-    asked = data.texts(queries)
-    job = _finetuning(train, out, options)
+    texts, asked = data.texts(train), data.texts(queries)
+    files = {"--train": (train, texts), "--queries": (queries, asked)}
+    saving = _saving(out / "replay", files, options)
+    job = _finetuning(train, texts, options)
+    saving["settings"] |= _flags_of(job, options)
     rows = _encoded(job, asked, queries)
     if len(asked) * math.prod(job.shape) > _MOST_SCORES:
         raise ValueError(
@@ -34,10 +40,10 @@ def attribute(train: Path, queries: Path, out: Path, check: int | None, **option
     if check and len(job.texts) < 2:
         raise ValueError(f"--check drops rows, and {train} has only one. Leave --check out.")
     _expect(job, 3 + 2 * len(asked) + (check + 1 if check else 0))
-    shared: dict[str, Any] = {"queries": rows, "directory": out / "replay", "progress": True}
-    by_token = np.asarray(attribution.influence(job.train, job.loss, job.shape, **shared))
-    if not np.isfinite(by_token).all():
-        raise FloatingPointError("Training diverged. Lower --rate, and choose another --out.")
+    shared: dict[str, Any] = saving | {"queries": rows, "directory": out / "replay"}
+    with _blaming_the_rate():
+        by_token = np.asarray(attribution.influence(job.train, job.loss, job.shape, **shared))
+    require_own(out, "attribute")
     scores, retraining = by_token.sum(-1), None
     np.save(out / "scores.npy", scores)
     metrics: dict[str, Any] = {
@@ -66,7 +72,13 @@ def select(train: Path, target: Path, out: Path, keep: float, **options: Any) ->
     shuffled = rng.permutation([number for number, text in enumerate(wanted.text) if text])
     if len(shuffled) < 2:
         raise ValueError(f"{target} needs at least 2 rows: half select, and half judge the result.")
-    job = _finetuning(train, out, options)
+    texts = data.texts(train)
+    files = {"--train": (train, texts), "--target": (target, wanted)}
+    saving = _saving(min(out.glob("replay/round-*"), default=out / "replay"), files, options)
+    job = _finetuning(train, texts, options)
+    saving["settings"] |= _flags_of(job, options) | {"--keep": keep}
+    if keep == 1 and (out / "replay").exists():  # which has no round that could refuse it
+        raise ValueError(f"{out} holds a run with another --keep. Choose another --out.")
     rows = _encoded(job, wanted, target)
     halves = np.array_split(shuffled, 2)
     guide, held_out = ({name: column[half] for name, column in rows.items()} for half in halves)
@@ -80,15 +92,14 @@ def select(train: Path, target: Path, out: Path, keep: float, **options: Any) ->
         weights = jnp.zeros(len(usable)).at[chosen].set(len(usable) / len(chosen))
         return float(job.losses(train_on(weights), held_out).mean())
 
-    kept = attribution.select(
-        train_on,
-        lambda params: job.losses(params, guide).mean(),
-        len(usable),
-        keep=keep,
-        rounds=_ROUNDS,
-        directory=out / "replay",
-        progress=True,
-    )
+    def guiding_loss(params: Any) -> jax.Array:
+        return job.losses(params, guide).mean()
+
+    with _blaming_the_rate():
+        choice: dict[str, Any] = {"keep": keep, "rounds": _ROUNDS, "directory": out / "replay"}
+        kept = attribution.select(train_on, guiding_loss, len(usable), **choice, **saving)
+    require_own(out, "select")
+    out.mkdir(parents=True, exist_ok=True)
     lines = [json.dumps(row, default=str) + "\n" for row in job.texts[usable[kept]].rows]
     (out / "selected.jsonl").write_text("".join(lines), encoding="utf-8")
     losses = {
@@ -107,12 +118,37 @@ def select(train: Path, target: Path, out: Path, keep: float, **options: Any) ->
     ).format(**losses, **counts) + f"Wrote selected.jsonl and metrics.json to {out}"
 
 
-def _finetuning(train: Path, out: Path, options: dict[str, Any]) -> attribution.Finetuning:
-    if out.is_file():
-        raise ValueError(f"{out} is a file, but --out needs a directory. Choose another.")
+def _saving(
+    run: Path, files: dict[str, tuple[Path, data.Texts]], options: dict[str, Any]
+) -> dict[str, Any]:
+    """The keywords for a saved run. An edited file is refused by name, before the model loads."""
+    saved, settings = mg.settings_of(run), {}
+    for flag, (path, texts) in files.items():
+        settings[flag] = zlib.crc32(json.dumps([texts.text, texts.label], default=str).encode())
+        if saved.get(flag, settings[flag]) != settings[flag]:
+            raise ValueError(
+                f"{path} has other rows than {flag} had when the run in {run} began. Choose "
+                "another --out, or put those rows back. The run was left untouched."
+            )
+    return {"settings": settings, "assume_same": options.pop("assume_same"), "progress": True}
+
+
+def _flags_of(job: attribution.Finetuning, options: dict[str, Any]) -> dict[str, Any]:
+    names = options.keys() - {"model"}
+    return {f"--{x.replace('_', '-')}": job.settings.get(x, options[x]) for x in sorted(names)}
+
+
+@contextlib.contextmanager
+def _blaming_the_rate() -> Iterator[None]:
+    try:
+        yield
+    except FloatingPointError as error:
+        raise FloatingPointError("Training diverged. Lower --rate.") from error
+
+
+def _finetuning(train: Path, texts: data.Texts, options: dict[str, Any]) -> attribution.Finetuning:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    texts = data.texts(train)
     with _naming(train):
         return attribution.Finetuning(texts=texts, **options)
 

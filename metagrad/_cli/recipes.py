@@ -12,7 +12,7 @@ from metagrad._cli import networks
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """Each field but the last is a flag."""
+    """The fields up to `tasks` are flags."""
 
     method: str
     inner_rate: float
@@ -20,11 +20,14 @@ class Recipe:
     test_steps: int
     outer_rate: float
     tasks: int = 32
-    is_revised: bool = False  # Reptile has a batch for each step, and iMAML a weak pull
+    strength: float | None = None  # of iMAML's pull towards the start
+    solver_steps: int | None = None  # iMAML's
+    least_shots: int | None = None  # that Reptile meta-trains on
+    batches: int | None = None  # of those shots, if not one for each inner step
 
     def settings(self) -> dict[str, Any]:
-        """What a run records. One that was not revised records what format 1 did."""
-        return {k: v for k, v in dataclasses.asdict(self).items() if v is not False}
+        """What a run records."""
+        return {k: v for k, v in dataclasses.asdict(self).items() if v is not None}
 
 
 def _by_method(*recipes: Recipe) -> dict[str, Recipe]:
@@ -35,16 +38,15 @@ def _by_method(*recipes: Recipe) -> dict[str, Recipe]:
 CLASSIFICATION = _by_method(
     Recipe("maml", 0.4, 1, 3, 1e-3),
     Recipe("fomaml", 0.1, 1, 3, 0.001, 16),
-    Recipe("reptile", 0.3, 3, 10, 0.001, 16, is_revised=True),
+    Recipe("reptile", 0.3, 3, 10, 0.001, 16),
     Recipe("anil", 0.4, 1, 3, 0.004, 16),
     Recipe("metasgd", 0.1, 1, 1, 0.001, 16),
     Recipe("maml++", 0.1, 2, 2, 0.001, 16),
-    Recipe("imaml", 0.7, 2, 2, 0.001, 16, is_revised=True),
+    Recipe("imaml", 0.7, 2, 2, 0.001, 16, strength=0.1, solver_steps=2),
     Recipe("protonet", 0.0, 0, 0, 0.0003, 16),
 )
-_UNREVISED = _by_method(
-    Recipe("reptile", 0.4, 5, 10, 0.001, 16), Recipe("imaml", 0.1, 4, 8, 0.001, 16)
-)
+# The small kernels of `fc` cannot take long inner steps.
+_FOR_FC = _by_method(Recipe("imaml", 0.1, 4, 8, 0.001, 16, strength=2.0, solver_steps=5))
 REGRESSION = _by_method(
     Recipe("maml", 0.01, 3, 3, 3e-3, 25),
     Recipe("fomaml", 0.01, 3, 3, 3e-3, 25),
@@ -52,16 +54,16 @@ REGRESSION = _by_method(
     Recipe("anil", 0.01, 3, 3, 3e-3, 25),
     Recipe("metasgd", 0.01, 1, 1, 3e-3, 25),
     Recipe("maml++", 0.01, 3, 3, 3e-3, 25),
-    Recipe("imaml", 0.01, 16, 16, 3e-3, 25),
+    Recipe("imaml", 0.01, 16, 16, 3e-3, 25, strength=2.0, solver_steps=5),
 )
 
 
 def for_classes(network: str, saved_settings: dict[str, Any]) -> dict[str, Recipe]:
     """The network's defaults, or those that a saved run began with."""
-    if saved_settings.get("method") in _UNREVISED and "is_revised" not in saved_settings:
-        return CLASSIFICATION | _UNREVISED
-    # The small kernels of `fc` cannot take the long inner steps of the revised iMAML.
-    return CLASSIFICATION | {"imaml": _UNREVISED["imaml"]} if network == "fc" else CLASSIFICATION
+    recipes = CLASSIFICATION | (_FOR_FC if network == "fc" else {})
+    if own := saved_settings.get("defaults"):
+        recipes |= _by_method(dataclasses.replace(recipes[saved_settings["method"]], **own))
+    return recipes
 
 
 def from_flags(defaults: dict[str, Recipe], flags: dict[str, Any]) -> Recipe:
@@ -114,12 +116,11 @@ def build(
                 anneal_steps=1000,
                 max_norm=max_norm,
             )
-        case "imaml":
+        case "imaml" if recipe.strength and recipe.solver_steps:
             # A few steps end short of a minimum, where the Hessian needs this much damping.
-            strength, products = (0.1, 2) if recipe.is_revised else (2.0, 5)
-            solver = solvers.cg(products, damping=1 / rate, rtol=None)
+            solver = solvers.cg(recipe.solver_steps, damping=1 / rate, rtol=None)
             return fewshot.IMAML(
-                model, criterion, sgd, strength=strength, steps=steps, solver=solver
+                model, criterion, sgd, strength=recipe.strength, steps=steps, solver=solver
             )
         case "protonet" if ways:
             return fewshot.ProtoNet(model, criterion, ways=ways)

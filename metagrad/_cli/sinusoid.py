@@ -4,9 +4,9 @@ import operator
 
 import jax
 import optax
+from chex import ArrayTree
 
 from metagrad import data, fewshot, plot
-from metagrad._checks import PyTree
 from metagrad._cli import networks, recipes, results
 from metagrad._cli.recipes import Recipe
 from metagrad._cli.training import Experiment, Run, meta_train
@@ -14,7 +14,7 @@ from metagrad._cli.training import Experiment, Run, meta_train
 STEPS = 3000
 
 
-def init(key: jax.Array) -> PyTree:
+def init(key: jax.Array) -> ArrayTree:
     return networks.init_layers(key, [1, 40, 40, 1])
 
 

@@ -6,9 +6,7 @@ from typing import Any
 
 import jax
 
-from metagrad._checks import require_positive, spell_bytes
-from metagrad._core.savings import Shares
-from metagrad._jaxpr.memory import free_device_bytes
+from metagrad._checks import spell_bytes
 from metagrad._jaxpr.notes import read_notes
 
 
@@ -32,27 +30,6 @@ class Plan:
     argument_bytes: int
     output_bytes: int
     rewrites: tuple[str, ...] = ()
-    _shares: Shares = dataclasses.field(default=Shares(), repr=False, kw_only=True)
-
-    @property
-    def savings(self) -> tuple[str, ...]:
-        """Estimates for `replay`, `microbatches` and `models.attention`, where they would help."""
-        return self._shares.savings()
-
-    def suggest(self, memory: float | None = None) -> str:
-        """The least change that should fit `memory` bytes, by default what the device has free."""
-        if memory is None:
-            memory = free_device_bytes()
-        require_positive(memory, "memory")
-        room = memory - self.argument_bytes - self.output_bytes
-        if self.working_bytes <= room:
-            return f"It fits in {spell_bytes(memory)} as it is."
-        if remedy := self._shares.remedy(room):
-            return f"To fit in {spell_bytes(memory)}, use {remedy}."
-        return (
-            f"No setting is known to fit in {spell_bytes(memory)}. Train fewer parameters, run "
-            "fewer tasks at once, or put the layers under `jax.checkpoint`."
-        )
 
     def __str__(self) -> str:
         memory = (
@@ -61,8 +38,7 @@ class Plan:
             f"{spell_bytes(self.output_bytes)} of outputs"
         )
         tuning = f"rewrites: {', '.join(self.rewrites) or 'none'}"
-        advice = [self.suggest()] if self.working_bytes > free_device_bytes() else []
-        return "\n".join([*self.choices, tuning, memory, *self.savings, *advice])
+        return "\n".join([*self.choices, tuning, memory])
 
 
 def plan(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
@@ -88,5 +64,4 @@ def plan(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
         argument_bytes=memory.argument_size_in_bytes,
         output_bytes=memory.output_size_in_bytes,
         rewrites=tuple(sorted(notes["rewrite"])),
-        _shares=Shares.of(memory.temp_size_in_bytes, notes["size"]),
     )

@@ -73,7 +73,7 @@ def _evaluate(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
         results = _apply_moved(equation, operands)
         return bind(equation, map(_restore, operands)) if results is None else results
 
-    return interpret(apply, lambda value: value, jaxpr, inputs)
+    return interpret(apply, jaxpr, inputs)
 
 
 def _apply_moved(equation: JaxprEqn, operands: list[Any]) -> list[Any] | None:

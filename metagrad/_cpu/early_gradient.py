@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 
 from metagrad._checks import PyTree
-from metagrad._cpu.transposes import with_hoisted_transposes
 from metagrad._jaxpr.arrays import Arrays, row_shapes
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import Program, trace
@@ -51,8 +50,7 @@ def with_early_gradients(map_rows: MapRows, program: Program, stacked: PyTree) -
                 return gradient(code, [*inputs[:shared], *row], wanted, scalar)
 
             rows = list(inputs[shared:])
-            whole = with_hoisted_transposes(trace(one, row_shapes(rows)))
-            return jax.tree.leaves(map_rows(whole, rows))
+            return jax.tree.leaves(map_rows(trace(one, row_shapes(rows)), rows))
 
         def backward(_: Arrays, grads: Arrays, cotangents: Sparse) -> Sparse:
             pairs = zip(wanted, grads, strict=True)

@@ -44,7 +44,7 @@ def with_early_pools(program: Program) -> Program:
 
     def apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         if equation.primitive is primitives.jit_p:
-            return interpret(apply, lambda value: value, equation.params["jaxpr"], operands)
+            return interpret(apply, equation.params["jaxpr"], operands)
         if _is_unpadded_pool(equation):
             pooled = _pooled_early(equation, operands[0], origins)
             if pooled is not None:
@@ -57,9 +57,7 @@ def with_early_pools(program: Program) -> Program:
                 origins[id(results[0])] = _Origin(results[0], equation, operands, chain)
         return results
 
-    early = program.respelled(
-        lambda *inputs: interpret(apply, lambda value: value, program.code.jaxpr, inputs)
-    )
+    early = program.respelled(lambda *inputs: interpret(apply, program.code.jaxpr, inputs))
     return early if moved else program
 
 

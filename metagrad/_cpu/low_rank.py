@@ -6,7 +6,7 @@ adds those. So no task needs a kernel of its own, and under vmap all share each 
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,9 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
 from metagrad._jaxpr.costs import measure
-from metagrad._jaxpr.equations import called, opened, scan_operands, walk
-from metagrad._jaxpr.interpreter import bind, interpret
+from metagrad._jaxpr.equations import called, opened, walk
+from metagrad._jaxpr.interpreter import bind, enter, interpret
+from metagrad._jaxpr.low_rank import LowRank, on_factors
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.primitives import original_of
 from metagrad._jaxpr.program import Program, trace
@@ -25,18 +26,6 @@ from metagrad._jaxpr.traits import Change
 _MOST_STEPS = 10  # which are written out, since the rank grows with each
 _LEAST_ENTRIES = 2**12  # a smaller kernel is copied within the cache
 _SCALINGS = {"mul": (0, 1), "safe_mul": (0, 1), "div": (0,), "safe_div": (0,), "neg": (0,)}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Kernel:
-    """`base + factors[0].T @ factors[1]`."""
-
-    base: jax.Array | None
-    factors: tuple[jax.Array, ...]
-
-    def mapped(self, change: Callable[[Any], Any], sides: Sequence[int] = (1,)) -> "_Kernel":
-        factors = (change(x) if side in sides else x for side, x in enumerate(self.factors))
-        return _Kernel(None if self.base is None else change(self.base), tuple(factors))
 
 
 class _NeedsKernel(Exception):
@@ -54,7 +43,9 @@ def with_low_rank_steps(program: Program, rows: Any) -> Program | None:
 
     def run(row: Any) -> Any:
         with noted("low-rank steps", "rewrite"):
-            return program.result(_dense(_run(program.code.jaxpr, program.inputs(row), 1)))
+            return program.result(
+                list(map(_dense, _run(1, program.code.jaxpr, program.inputs(row))))
+            )
 
     try:
         return trace(run, rows)
@@ -94,46 +85,35 @@ def _is_product(equation: JaxprEqn) -> bool:
     return is_product and not equation.params["dimension_numbers"][1][0]
 
 
-def _run(jaxpr: Any, inputs: Sequence[Any], steps: int) -> list[Any]:
-    return interpret(functools.partial(_apply, steps), lambda constant: constant, jaxpr, inputs)
+def _run(steps: int, jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+    return interpret(functools.partial(_apply, steps), jaxpr, inputs)
 
 
-def _dense(values: Sequence[Any]) -> list[Any]:
-    if any(isinstance(value, _Kernel) for value in values):
+def _dense(value: Any) -> Any:
+    if isinstance(value, LowRank):
         raise _NeedsKernel
-    return list(values)
+    return value
 
 
 def _apply(steps: int, equation: JaxprEqn, operands: list[Any]) -> list[Any]:
-    factored = [side for side, x in enumerate(operands) if isinstance(x, _Kernel)]
-    alone = opened(equation.params["jaxpr"]) if equation.primitive is lax.scan_p else None
-    if (body := called(equation)) is not None:
-        if factored or any(_gradient_bytes(opened(body), steps)):
-            return _run(body, operands, steps)  # with no checkpoint: what it stores is small now
-    elif alone and 0 < (repeats := steps * equation.params["length"]) <= _MOST_STEPS:
-        if factored or any(_gradient_bytes(alone, repeats)):
-            return _written_out(equation, operands, repeats)
+    factored = [side for side, x in enumerate(operands) if isinstance(x, LowRank)]
+    is_scan, results = equation.primitive is lax.scan_p, None
+    if (body := equation.params["jaxpr"] if is_scan else called(equation)) is not None:
+        steps *= equation.params["length"] if is_scan else 1
+        if 0 < steps <= _MOST_STEPS and (factored or any(_gradient_bytes(opened(body), steps))):
+            # With no checkpoint, since what it stores is small now.
+            run = functools.partial(_run, steps)
+            results = enter(run, equation, operands, _dense, written_out=True)
     elif factored:
-        return [_on_kernel(equation, operands, factored[0])]
+        results = _on_kernel(equation, operands, factored[0])
     elif _is_thin(equation, steps):
         pairs = zip(operands, equation.params["dimension_numbers"][0], strict=True)
-        stacks = (jnp.moveaxis(x, axes, range(len(axes))) for x, axes in pairs)
-        return [_Kernel(None, tuple(lax.collapse(x, 0, -1) for x in stacks))]
-    return bind(equation, _dense(operands))
+        rows, columns = (lax.collapse(jnp.moveaxis(x, a, range(len(a))), 0, -1) for x, a in pairs)
+        results = [LowRank(None, rows, columns, (0, 1))]
+    return results or bind(equation, map(_dense, operands))
 
 
-def _written_out(scan: JaxprEqn, operands: list[Any], steps: int) -> list[Any]:
-    shared, carry, xs = scan_operands(scan, operands)
-    order, outputs = -1 if scan.params["reverse"] else 1, []
-    for step in range(scan.params["length"])[::order]:
-        row = [x[step] for x in _dense(xs)]
-        results = _run(scan.params["jaxpr"], [*shared, *carry, *row], steps)
-        carry = results[: len(carry)]
-        outputs.append(_dense(results[len(carry) :]))
-    return [*carry, *map(jnp.stack, zip(*outputs[::order], strict=True))]
-
-
-def _on_kernel(equation: JaxprEqn, operands: list[Any], side: int) -> Any:
+def _on_kernel(equation: JaxprEqn, operands: list[Any], side: int) -> list[Any] | None:
     name, kernel = equation.primitive.name, operands[side]
     others = operands[:side] + operands[side + 1 :]
 
@@ -141,34 +121,33 @@ def _on_kernel(equation: JaxprEqn, operands: list[Any], side: int) -> Any:
         return bind(equation, [*operands[:side], part, *operands[side + 1 :]])[0]
 
     if name in ("add", "add_any", "sub"):
-        return _sum(equation, *operands)
-    if side in _SCALINGS.get(name, ()) and not any(map(jnp.ndim, _dense(others))):
-        return kernel.mapped(on)
+        return [_sum(equation, *operands)]
+    if side in _SCALINGS.get(name, ()) and not any(jnp.ndim(_dense(x)) for x in others):
+        return [_scaled(kernel, on)]
     if name == "stop_gradient":
-        return kernel.mapped(on, (0, 1))
-    if name == "transpose" and equation.params["permutation"] == (1, 0):
-        return _Kernel(None if kernel.base is None else kernel.base.T, kernel.factors[::-1])
-    if name == "convert_element_type" and equation.params["new_dtype"] == kernel.factors[0].dtype:
-        return kernel
-    if not _is_product(equation) or len(equation.params["dimension_numbers"][0][0]) != 1:
-        raise _NeedsKernel
-    (x,), summed = _dense(others), equation.params["dimension_numbers"][0]
-    (axis,), precision = summed[side], equation.params["precision"]
-    thin = jnp.tensordot(x, kernel.factors[axis], (summed[1 - side], [1]), precision=precision)
-    term = jnp.tensordot(thin, kernel.factors[1 - axis], 1, precision=precision)
-    result: Any = equation.outvars[0].aval
-    term = (term if side else jnp.moveaxis(term, -1, 0)).astype(result.dtype)
-    return term if kernel.base is None else on(kernel.base) + term
+        return [dataclasses.replace(_scaled(kernel, on), first=on(kernel.first))]
+    if name == "convert_element_type":  # rounding a kernel is part of the run
+        return [kernel] if equation.params["new_dtype"] == kernel.first.dtype else None
+    is_thin = _is_product(equation) and len(equation.params["dimension_numbers"][0][0]) == 1
+    return on_factors(equation, operands) if is_thin or name == "transpose" else None
 
 
-def _sum(equation: JaxprEqn, left: Any, right: Any) -> _Kernel:
+def _scaled(kernel: LowRank, scale: Any) -> LowRank:
+    base = None if kernel.base is None else scale(kernel.base)
+    return dataclasses.replace(kernel, base=base, last=scale(kernel.last))
+
+
+def _sum(equation: JaxprEqn, left: Any, right: Any) -> LowRank:
     if len({getattr(atom.aval, "shape", None) for atom in equation.invars}) > 1:
         raise _NeedsKernel
-    terms = [x if isinstance(x, _Kernel) else _Kernel(x, ()) for x in (left, right)]
     if equation.primitive is lax.sub_p:
-        terms[1] = terms[1].mapped(jnp.negative)
-    bases = [term.base for term in terms if term.base is not None]
-    rows, columns = map(jnp.concatenate, zip(*(x.factors for x in terms if x.factors), strict=True))
+        right = _scaled(right, jnp.negative) if isinstance(right, LowRank) else -right
+    bases = [x.base if isinstance(x, LowRank) else x for x in (left, right)]
+    pairs = [
+        [(x.first, x.last)[i] for i in x.axes] for x in (left, right) if isinstance(x, LowRank)
+    ]
+    rows, columns = map(jnp.concatenate, zip(*pairs, strict=True))
     if rows.size + columns.size > rows.shape[1] * columns.shape[1]:  # as momentum soon makes them
         raise _NeedsKernel
-    return _Kernel(functools.reduce(jnp.add, bases) if bases else None, (rows, columns))
+    bases = [base for base in bases if base is not None]
+    return LowRank(functools.reduce(jnp.add, bases) if bases else None, rows, columns, (0, 1))

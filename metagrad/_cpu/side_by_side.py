@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import jax
-from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from metagrad._checks import PyTree
-from metagrad._jaxpr.equations import called, checkpoint_of, scan_operands
-from metagrad._jaxpr.interpreter import bind, interpret
+from metagrad._jaxpr.equations import checkpoint_of
+from metagrad._jaxpr.interpreter import bind, enter, interpret
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import Program
 
@@ -35,35 +34,15 @@ def _of_task(values: Sequence[PerTask], index: int) -> list[Any]:
 
 
 def _evaluate(jaxpr: Any, inputs: Sequence[PerTask]) -> list[PerTask]:
-    return interpret(_apply, lambda value: (value,), jaxpr, inputs)
+    return interpret(_apply, jaxpr, inputs, lambda value: (value,))
 
 
 def _apply(equation: JaxprEqn, inputs: list[PerTask]) -> list[PerTask]:
-    width = max(map(len, inputs), default=1)
-    body, checkpoint = called(equation), checkpoint_of(equation)
-    if width > 1 and body is not None and checkpoint is None:
-        return _evaluate(body, inputs)
-    if width > 1 and checkpoint and not (checkpoint.is_recomputation and checkpoint.prevent_cse):
-        return checkpoint.wrap(lambda inputs: _evaluate(body, inputs))(inputs)
-    if width > 1 and equation.primitive is primitives.scan_p:
-        return _scan(equation, inputs, width)
-    results = [bind(equation, _of_task(inputs, index)) for index in range(width)]
-    return list(zip(*results, strict=True))
-
-
-def _scan(equation: JaxprEqn, inputs: list[PerTask], width: int) -> list[PerTask]:
-    body, params = equation.params["jaxpr"], equation.params
-    constants, carry, xs = scan_operands(equation, inputs)
-    carried = len(carry)
-
-    def widen(values: Sequence[PerTask]) -> list[PerTask]:
-        return [value * (width // len(value)) for value in values]
-
-    def step(carry: list[PerTask], x: list[PerTask]) -> tuple[list[PerTask], list[PerTask]]:
-        results = _evaluate(body, [*constants, *carry, *x])
-        return widen(results[:carried]), results[carried:]
-
-    carry, ys = lax.scan(
-        step, widen(carry), xs, params["length"], params["reverse"], params["unroll"]
-    )
-    return [*carry, *ys]
+    width, checkpoint = max(map(len, inputs), default=1), checkpoint_of(equation)
+    # Each task takes its own branch, and a recomputation must stay behind its barrier.
+    is_barrier = checkpoint and checkpoint.is_recomputation and checkpoint.prevent_cse
+    if width > 1 and not is_barrier and equation.primitive is not primitives.cond_p:
+        results = enter(_evaluate, equation, inputs, lambda value: value * (width // len(value)))
+        if results is not None:
+            return results
+    return list(zip(*(bind(equation, _of_task(inputs, i)) for i in range(width)), strict=True))

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 from jax import lax
 from jax.extend.core import Jaxpr, Primitive
@@ -82,27 +82,6 @@ def held_bytes(jaxpr: Jaxpr) -> int:
 def _bytes(atom: Any) -> int:
     size = getattr(atom.aval, "size", None)  # a token has none, and a shape may be symbolic
     return size * atom.aval.dtype.itemsize if isinstance(size, int) else 0
-
-
-def share_of_scores(program: Program) -> tuple[float, int]:
-    """The share of all bytes that lie in attention's scores, and the length of the longest.
-
-    Scores are known by a softmax over two equal, trailing axes.
-    """
-    results = [
-        (equation.primitive, repeats, aval)
-        for equation, repeats in walk(program.code.jaxpr)
-        for aval in (cast(Any, var.aval) for var in equation.outvars)
-        if not inner_jaxprs(equation) and isinstance(getattr(aval, "size", None), int)
-    ]
-    lengths = {
-        aval.size: aval.shape[-1]
-        for primitive, _, aval in results
-        if primitive is lax.exp_p and aval.ndim > 2 and aval.shape[-1] == aval.shape[-2]
-    }
-    sizes = [(aval.size in lengths, n * aval.size * aval.dtype.itemsize) for _, n, aval in results]
-    scores = sum(size for is_scores, size in sizes if is_scores)
-    return scores / max(1, sum(size for _, size in sizes)), max(lengths.values(), default=0)
 
 
 def _terms(primitive: Primitive, avals: Sequence[Any], params: dict[str, Any]) -> int:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -57,6 +58,44 @@ def has_custom_rule(equation: JaxprEqn) -> bool:
     if equation.primitive is primitives.custom_lin_p:  # the derivative itself
         return False
     return equation.primitive is primitives.custom_jvp_call_p or has_backward_rule(equation)
+
+
+def rule_source(equation: JaxprEqn) -> Any:
+    """Where the custom rule of a call was written."""
+    rule = equation.params.get("jvp_jaxpr_fun") or equation.params.get("bwd")
+    return (rule or opened(body_of(equation))).debug_info.func_src_info
+
+
+def derivative_of(equation: JaxprEqn) -> Any:
+    """The jaxpr of one call's custom rule, as its Python code reads now."""
+    types = [atom.aval for atom in equation.invars]
+    first = equation.params.get("num_consts", 0)  # a rule has no derivative by its closure
+    moving = [i for i in range(first, len(types)) if has_derivative(equation.invars[i])]
+
+    def derivative(*inputs: Any) -> Any:
+        def call(given: dict[int, Any]) -> list[Any]:
+            operands = (given.get(i, x) for i, x in enumerate(inputs[: len(types)]))
+            params = equation.primitive.get_bind_params(equation.params)
+            results = jax.tree.leaves(equation.primitive.bind(*operands, **params))
+            return list(itertools.compress(results, map(has_derivative, equation.outvars)))
+
+        point = {i: inputs[i] for i in moving}
+        if not has_backward_rule(equation):
+            return jax.jvp(call, (point,), ({i: inputs[len(types) + i] for i in moving},))
+        results, pullback = jax.vjp(call, point)
+        return results, pullback(list(inputs[len(types) :]))
+
+    outputs = [var.aval for var in equation.outvars if has_derivative(var)]
+    vector = outputs if has_backward_rule(equation) else types
+    with equation.ctx.manager:
+        return jax.make_jaxpr(derivative)(*types, *vector)
+
+
+def calls_python(equation: JaxprEqn) -> bool:
+    """Whether a Python function computes its results. Equinox's only raise errors."""
+    function = getattr(equation.params.get("callback"), "callback_func", None)
+    is_an_assertion = str(getattr(function, "__module__", "")).startswith("equinox.")
+    return "callback" in equation.params and bool(equation.outvars) and not is_an_assertion
 
 
 def called(equation: JaxprEqn) -> Any:

@@ -10,12 +10,11 @@ from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from metagrad._checks import PyTree
 from metagrad._jaxpr.equations import body_of, scan_operands
-from metagrad._jaxpr.interpreter import bind, interpret
+from metagrad._jaxpr.interpreter import bind, enter, interpret
 from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.sources import is_jax_function, source_of
 from metagrad._trees import is_inexact
@@ -59,8 +58,12 @@ def _run(
         run = functools.partial(_run, sources, source, keeps or is_jax_function(equation))
         if (body := body_of(equation)) is not None:
             return run(body, operands)
-        if equation.primitive in _CONTROL_FLOW:
-            return _CONTROL_FLOW[equation.primitive](run, equation, operands)
+        if equation.primitive is primitives.scan_p:  # each row has a blame of its own
+            shared, carry, rows = scan_operands(equation, operands)
+            mark = jax.vmap(_mark, (0, None))
+            operands = [*shared, *carry, *((x, mark(x, blame % _NAN)) for x, blame in rows)]
+        if (results := enter(run, equation, operands)) is not None:
+            return [(x, blames.max(initial=_FINITE)) for x, blames in results]
         sources.append(source)
         own, handed_on = len(sources) - 1, _worst(operands)
         for_inf = jnp.where(handed_on == _FINITE, own, handed_on % _NAN)
@@ -68,25 +71,4 @@ def _run(
         return [(x, _mark(x, for_inf, for_nan)) for x in bind(equation, [x for x, _ in operands])]
 
     # A constant NaN is written on purpose, by the equation that uses it.
-    return interpret(apply, lambda x: (x, jnp.minimum(_mark(x, _GIVEN), _GIVEN)), jaxpr, inputs)
-
-
-def _scan(run: Callable[..., Any], scan: JaxprEqn, operands: list[Blamed]) -> list[Blamed]:
-    constants, carry, stacked = scan_operands(scan, operands)
-
-    def step(carry: list[Blamed], rows: list[Any]) -> tuple[list[Blamed], list[Blamed]]:
-        marked = [(x, _mark(x, b % _NAN)) for x, (_, b) in zip(rows, stacked, strict=True)]
-        results = run(scan.params["jaxpr"], [*constants, *carry, *marked])
-        return results[: len(carry)], results[len(carry) :]
-
-    rows = [x for x, _ in stacked]
-    carry, outputs = lax.scan(step, carry, rows, scan.params["length"], scan.params["reverse"])
-    return [*carry, *((x, blames.max(initial=_FINITE)) for x, blames in outputs)]
-
-
-def _cond(run: Callable[..., Any], cond: JaxprEqn, operands: list[Blamed]) -> list[Blamed]:
-    branches = [functools.partial(run, branch) for branch in cond.params["branches"]]
-    return lax.switch(operands[0][0], branches, operands[1:])
-
-
-_CONTROL_FLOW = {primitives.scan_p: _scan, primitives.cond_p: _cond}
+    return interpret(apply, jaxpr, inputs, lambda x: (x, jnp.minimum(_mark(x, _GIVEN), _GIVEN)))

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, get_args
 
 import jax
 
-Kind: TypeAlias = Literal["choice", "rewrite", "size"]
+Kind: TypeAlias = Literal["choice", "rewrite"]
 
 
 def noted(text: str, kind: Kind = "choice") -> AbstractContextManager[None]:

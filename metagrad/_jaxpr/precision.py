@@ -31,7 +31,7 @@ def in_float64(program: Program, *args: PyTree) -> PyTree:
 
 
 def _run(jaxpr: Any, args: Sequence[Any]) -> list[Any]:
-    results = interpret(_apply, lambda constant: constant, jaxpr, args)
+    results = interpret(_apply, jaxpr, args)
     return list(map(_widened, getattr(jaxpr, "jaxpr", jaxpr).outvars, results))
 
 

@@ -6,22 +6,21 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr
+from jax.extend.core import Jaxpr, Literal, Var, primitives
 from jax.interpreters import partial_eval
 
 from metagrad._checks import PyTree
+from metagrad._jaxpr.digest import key_of
 from metagrad._jaxpr.equations import called, opened, reached
-from metagrad._jaxpr.signature import identity, signature
 from metagrad._jaxpr.traits import Change, Trait, traits_of
 
 
 class Code:
-    """A jaxpr whose constants are its leading inputs. Equal when the operations are the same."""
+    """A jaxpr whose constants are its leading inputs. Equal if it computes the same."""
 
-    def __init__(self, jaxpr: Jaxpr, outputs: PyTree, origin: Hashable = None) -> None:
+    def __init__(self, jaxpr: Jaxpr, outputs: PyTree) -> None:
         self.jaxpr = jaxpr
         self.outputs = outputs  # a tree of ShapeDtypeStruct
-        self.origin = origin or object()  # stands for the traced function
 
     def __call__(self, inputs: Sequence[Any]) -> list[jax.Array]:
         """The leaves of the result, from the closure followed by the leaves of the arguments."""
@@ -38,14 +37,14 @@ class Code:
         return [_source(self.jaxpr, position) for position in range(len(self.jaxpr.outvars))]
 
     @functools.cached_property
-    def _signature(self) -> Hashable:
-        return signature(self.jaxpr, self.origin), jax.tree.structure(self.outputs)
+    def _key(self) -> Hashable:
+        return key_of(self.jaxpr), jax.tree.structure(self.outputs)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Code) and self._signature == other._signature
+        return isinstance(other, Code) and self._key == other._key
 
     def __hash__(self) -> int:
-        return hash(self._signature)
+        return hash(self._key)
 
 
 @jax.tree_util.register_dataclass
@@ -90,16 +89,20 @@ class Program:
         """Whether it may be transformed in this way."""
         return not self.has(change.value)
 
+    def given(self, *args: PyTree) -> "Program":
+        """The function of the arguments that follow these."""
+        return Program(self.inputs(*args), self.code)
+
     def with_jaxpr(self, jaxpr: Jaxpr) -> "Program":
         """The same function, spelled in another way."""
         if jaxpr is self.code.jaxpr:
             return self
-        return Program(self.closure, Code(jaxpr, self.outputs, self.code.origin))
+        return Program(self.closure, Code(jaxpr, self.outputs))
 
     def respelled(self, fn: Callable[..., list[Any]]) -> "Program":
         """The same function, as `fn` computes the result's leaves from what `code` takes."""
         flat = trace(fn, *(var.aval for var in self.code.jaxpr.invars))
-        code = Code(flat.code.jaxpr, self.outputs, self.code.origin)
+        code = Code(flat.code.jaxpr, self.outputs)
         return Program([*flat.closure, *self.closure], code)
 
     def passes_through(self, position: int) -> bool:
@@ -111,12 +114,45 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Program:
     """Trace `fn` on arrays or shapes, hoisting all that it closes over: integers and keys too."""
     # JAX remembers a function's trace, and would miss that a variable it reads has been rebound.
     closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
-    return Program(list(closed.consts), Code(hoisted(closed.jaxpr), outputs, identity(fn)))
+    jaxpr = closed.jaxpr.replace(
+        constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    )
+    return Program(list(closed.consts), Code(jaxpr, outputs))
 
 
-def hoisted(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr` with its constants as its leading inputs."""
-    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+def with_numbers_hoisted(program: Program) -> Program:
+    """`program`, with its floats in its closure, so that a new rate is no new compilation."""
+    jaxpr, hoisted = program.code.jaxpr, dict[Any, tuple[Var, Any]]()
+
+    def of(atom: Any) -> Any:
+        aval: Any = atom.aval
+        if type(atom) is not Literal or aval.shape or aval.dtype.kind != "f":
+            return atom
+        return hoisted.setdefault((atom.aval, repr(atom.val)), (Var(atom.aval), atom.val))[0]
+
+    # An exponent decides which derivative is exact at zero.
+    equations = [
+        x.replace(list(map(of, x.invars)))
+        if Literal in map(type, x.invars) and x.primitive is not primitives.pow_p
+        else x
+        for x in jaxpr.eqns
+    ]
+    inputs = [*(var for var, _ in hoisted.values()), *jaxpr.invars]
+    code = Code(jaxpr.replace(invars=inputs, eqns=equations), program.outputs)
+    return Program([*(value for _, value in hoisted.values()), *program.closure], code)
+
+
+def compiled(fn: Callable[..., Any], programs: PyTree, **options: Any) -> Any:
+    """`jax.jit(fn)` for arguments that hold these programs. Forgetting them frees its compilations.
+
+    `fn` reads nothing but its arguments, so that no value in it can go stale.
+    """
+    return _jitted(fn, jax.tree.structure(programs), **options)
+
+
+@functools.lru_cache(maxsize=64)
+def _jitted(fn: Callable[..., Any], structure: Hashable, **options: Any) -> Any:
+    return jax.jit(functools.partial(fn), **options)
 
 
 def _source(jaxpr: Jaxpr, position: int) -> int | None:

@@ -44,23 +44,24 @@ class Rewriter:
     def rewritten(self, equation: JaxprEqn, around: Jaxpr) -> Sequence[JaxprEqn]:
         """The equations that stand for one."""
         if self._enters(equation):
-            equation = self._within(equation)
+            equation = self._entered(equation)
         return self._rule(equation, around) or [equation]
 
-    def _within(self, equation: JaxprEqn) -> JaxprEqn:
+    def _entered(self, equation: JaxprEqn) -> JaxprEqn:
         checkpoint = checkpoint_of(equation)
         if checkpoint and "jaxpr" not in equation.params:  # under `jax_remat3`
-            body = self._param(checkpoint.jaxpr)
+            body = self.within(checkpoint.jaxpr)
             if body is checkpoint.jaxpr:
                 return equation
             return calling(equation, checkpoint.wrap(jaxpr_as_fun(body)))
-        params = {name: self._param(value) for name, value in equation.params.items()}
+        params = {name: self.within(value) for name, value in equation.params.items()}
         is_same = _identical(list(params.values()), list(equation.params.values()))
         return equation if is_same else equation.replace(params=params)
 
-    def _param(self, value: Any) -> Any:
+    def within(self, value: Any) -> Any:
+        """An equation's parameter, with any jaxprs in it rewritten."""
         if type(value) is tuple:  # the branches of a cond
-            items = tuple(map(self._param, value))
+            items = tuple(map(self.within, value))
             return value if _identical(items, value) else items
         if not isinstance(value, Jaxpr | ClosedJaxpr):
             return value

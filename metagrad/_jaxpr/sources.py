@@ -22,9 +22,11 @@ def source_of(equation: JaxprEqn) -> str | None:
     """The operation and its line, as in "`jnp.log(x)` at train.py:12". None if that is unknown."""
     traceback = equation.source_info.traceback
     frames: Any = zip(*traceback.raw_frames(), strict=True) if traceback else ()
-    others = [frame for frame in frames if not frame[0].co_filename.startswith(_OURS_AND_JAX)]
+    others = [
+        frame for frame in frames if not frame[0].co_filename.startswith((*_OURS_AND_JAX, "<froz"))
+    ]
     # A user's code may be installed too, so a library's line is better than none.
-    own = [frame for frame in others if not frame[0].co_filename.startswith((*_INSTALLED, "<froz"))]
+    own = [frame for frame in others if not frame[0].co_filename.startswith(_INSTALLED)]
     if not others:
         return None
     code, offset = (own or others)[0]

@@ -1,4 +1,4 @@
-"""Run a function on the cotangents of a value, and report from a program to the host.
+"""Run a function on the cotangents of a value.
 
 Differentiating a marked value moves the mark to its tangent, whose transpose calls the function.
 The primal comes out unmarked, so an enclosing differentiation meets only ordinary operations. A
@@ -6,21 +6,17 @@ The primal comes out unmarked, so an enclosing differentiation meets only ordina
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching
 
-from metagrad._jaxpr.arrays import mapped_first
 from metagrad._jaxpr.primitives import define
 from metagrad._jaxpr.program import Code, Program, trace
 from metagrad._jaxpr.traits import OF_PRIMITIVE, Trait
-
-Receiver = Callable[..., None]
 
 
 def on_backward(rule: Program, leaves: Sequence[Any], *, per_element: bool) -> list[jax.Array]:
@@ -103,49 +99,3 @@ def _tangent_transpose(
 ad.primitive_jvps[_primal_p] = _primal_jvp
 ad.primitive_jvps[_tangent_p] = _tangent_jvp
 ad.primitive_transposes[_tangent_p] = _tangent_transpose
-
-
-# `jax.debug.callback` asks checkpoints to repeat it when they recompute. This primitive has the
-# same effect without that rule, so it runs once.
-
-_report_p = Primitive("report")
-_report_p.multiple_results = True
-
-
-def report(receiver: Receiver, *arrays: jax.Array) -> None:
-    """Call `receiver(*arrays)` on the host with NumPy arrays, once per element of a `vmap`."""
-    _report_p.bind(*arrays, receiver=receiver, mapped_axes=0)
-
-
-def _deliver(*arrays: Any, receiver: Receiver, mapped_axes: int) -> list[Any]:
-    copies = [np.array(array) for array in arrays]
-    for index in np.ndindex(copies[0].shape[:mapped_axes]):
-        receiver(*(copy[(*index, ...)] for copy in copies))
-    return []
-
-
-def _call_host(*arrays: jax.Array, **params: Any) -> list[Any]:
-    deliver: Callable[..., Any] = functools.partial(_deliver, **params)
-    jax.debug.callback(deliver, *arrays)
-    return []
-
-
-@functools.cache
-def _callback_effects() -> Any:
-    # JAX has no public way to let a new effect into loops and checkpoints.
-    return jax.make_jaxpr(lambda: jax.debug.callback(print))().effects
-
-
-def _batch_report(
-    args: Sequence[Any], dims: Sequence[int | None], *, receiver: Receiver, mapped_axes: int
-) -> tuple[list[Any], list[int]]:
-    _report_p.bind(*mapped_first(args, dims), receiver=receiver, mapped_axes=mapped_axes + 1)
-    return [], []
-
-
-_report_p.def_impl(_deliver)
-_report_p.def_effectful_abstract_eval(lambda *args, **_: ([], _callback_effects()))
-# On a TPU each callback needs a channel of its own, which a cached lowering would share.
-mlir.register_lowering(_report_p, mlir.lower_fun(_call_host), cacheable=False)
-ad.primitive_jvps[_report_p] = lambda args, _, **params: (_report_p.bind(*args, **params), [])
-batching.primitive_batchers[_report_p] = _batch_report

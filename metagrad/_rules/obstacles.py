@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from metagrad._checks import PyTree
 from metagrad._jaxpr.arrays import Arrays
-from metagrad._jaxpr.equations import walk
-from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.equations import derivative_of, has_backward_rule, has_custom_rule, walk
+from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.slopes import Function, Sparse, pull
 from metagrad._jaxpr.traits import Trait
 from metagrad._rules.custom_rule import with_rule
@@ -17,6 +18,7 @@ from metagrad._rules.exact import own_rule_made_exact
 from metagrad._rules.forward_only import forward_only
 
 SUSPECTS = Trait.BACKWARD_RULE | Trait.CHECKPOINT_POLICY  # of a loss whose gradient may have one
+_ROWS = 7919  # a length that no other axis is likely to have
 
 _OFFLOADS = (
     "The loss has a `jax.checkpoint` whose policy offloads values to the host, and JAX cannot take "
@@ -59,3 +61,24 @@ def _rule(reason: str, function: Function, inputs: Arrays, tangents: Sparse) -> 
         refusal = f"{reason}\nThe first error was: {error}"
         pushed = {i: forward_only(tangent, refusal) for i, tangent in pushed.items()}
     return results, pushed
+
+
+def nonlinear_rule_on_shared(program: Program, row: PyTree) -> JaxprEqn | None:
+    """A `custom_vjp` that under `vmap` gets the sum of all rows' cotangents, and needs it."""
+    rows = jax.tree.map(lambda x: jax.ShapeDtypeStruct((_ROWS, *x.shape), x.dtype), row)
+    for equation, _ in walk(trace(jax.vmap(lambda row: program(row)), rows).code.jaxpr):
+        is_shared = not any(_ROWS in getattr(atom.aval, "shape", ()) for atom in equation.invars)
+        if is_shared and has_custom_rule(equation) and has_backward_rule(equation):
+            rule, count = derivative_of(equation), len(equation.invars)
+
+            def transposed(*args: Any, rule: Any = rule, count: int = count) -> Any:
+                def pulled(vector: Any) -> Any:
+                    return jaxpr_as_fun(rule)(*args[:count], *vector)[len(vector) :]
+
+                return jax.linear_transpose(pulled, args[count:])(pulled(args[count:]))
+
+            try:
+                jax.eval_shape(transposed, *rule.in_avals)
+            except (AssertionError, NotImplementedError, TypeError, ValueError):
+                return equation
+    return None

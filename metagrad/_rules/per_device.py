@@ -102,6 +102,6 @@ def _run_here(traced_under: Any, jaxpr: Any, inputs: Arrays) -> Arrays:
             return bind(equation, operands, **{k: retyped(v, move, run) for k, v in params.items()})
 
     def run(jaxpr: Any, inputs: Arrays) -> Arrays:
-        return interpret(apply, lambda constant: constant, jaxpr, inputs)
+        return interpret(apply, jaxpr, inputs)
 
     return run(jaxpr, inputs)

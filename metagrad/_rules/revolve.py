@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree
 from metagrad._jaxpr.arrays import Arrays, row_at, row_shapes, zeros_of
@@ -114,7 +115,7 @@ class _Stack:
         def leg(pair: tuple[_Stack, PyTree]) -> tuple[_Stack, PyTree]:
             stack, extra = pair
             free = len(stack.positions) - stack.used
-            end = stack.position + _first_leg(target + 1 - stack.position, free)
+            end = stack.position + first_leg(target + 1 - stack.position, free)
             stack = stack.pushed()
             carry, extra = lax.fori_loop(
                 stack.position, end, lambda i, pair: advance(i, *pair), (stack.carry, extra)
@@ -124,8 +125,10 @@ class _Stack:
         return lax.while_loop(lambda pair: pair[0].position < target, leg, (self, extra))
 
 
-def _first_leg(steps: jax.Array, slots: jax.Array) -> jax.Array:
+@jax.jit
+def first_leg(steps: ArrayLike, slots: ArrayLike) -> jax.Array:
     """How far to run before storing again, to reverse `steps` steps with `slots` free slots."""
+    steps, slots = jnp.int32(steps), jnp.int32(slots)
 
     def one_more_repeat(counts: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         repeats, _, fewer, reach = counts

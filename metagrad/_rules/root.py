@@ -4,27 +4,57 @@ It maps its programs before they are differentiated, since the derivative of a `
 cannot be mapped.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import ad, batching
 
 from metagrad._checks import PyTree
 from metagrad._jaxpr.primitives import define
 from metagrad._jaxpr.program import Program, trace
-from metagrad._jaxpr.slopes import live, push, with_zeros
+from metagrad._jaxpr.slopes import live, near, push, with_zeros
 from metagrad._jaxpr.traits import OF_PRIMITIVE, Trait
+from metagrad._vectors import scattered
 
 
-def as_root(condition: Program, solve: Program, point: PyTree) -> PyTree:
+class Test(NamedTuple):
+    """Judges whether a point is near enough to the root. A drift is the condition's derivative."""
+
+    newton_step: Program  # from the point, what to subtract
+    verdict: Program  # from those two and the drift before and after: ones, or NaN
+
+
+def as_root(condition: Program, solve: Program, point: PyTree, test: Test | None) -> PyTree:
     """Return `point`, moving with the closure of `condition` so that `condition(point)` stays put.
 
     `solve(point, b)` applies the inverse of the Jacobian of `condition`, and is linear in `b`.
     """
     leaves, structure = jax.tree.flatten(point)
-    args, layout = jax.tree.flatten((condition, solve, leaves))
+    args, layout = jax.tree.flatten((condition, solve, leaves, test))
     return jax.tree.unflatten(structure, _root_p.bind(*args, layout=layout))
+
+
+def linearised(program: Program, fn: Callable[..., PyTree], at: PyTree) -> Callable[..., PyTree]:
+    """The Jacobian of `fn`, which calls `program`, as a function of a vector."""
+    if not program.has(Trait.BACKWARD_RULE):
+        return jax.linearize(fn, at)[1]
+    value, pullback = jax.vjp(fn, at)  # a backward rule has no forward mode of its own
+    return lambda vector: jax.linear_transpose(pullback, value)((vector,))[0]
+
+
+def _verdict(condition: Program, point: list[Any], test: Test, moving: list[int]) -> list[Any]:
+    values = {i: jnp.asarray(condition.closure[i]) for i in moving}
+    probe = jax.tree.map(lambda x, z: jnp.where(x == 0, 1, x) * z, values, scattered(values))
+
+    def drift(point: list[Any]) -> PyTree:
+        return linearised(condition, near(condition.code, condition.inputs(point)), values)(probe)
+
+    step = jax.tree.leaves(test.newton_step(point))
+    there = jax.tree.map(jnp.subtract, point, step)
+    return jax.tree.leaves(test.verdict(point, step, drift(point), drift(there)))
 
 
 def _point(*args: Any, layout: Any) -> list[Any]:
@@ -32,19 +62,23 @@ def _point(*args: Any, layout: Any) -> list[Any]:
 
 
 def _root_jvp(args: Sequence[Any], tangents: Sequence[Any], *, layout: Any) -> tuple[Any, Any]:
-    condition, solve, _ = jax.tree.unflatten(layout, args)
+    condition, solve, _, test = jax.tree.unflatten(layout, args)
     point = _root_p.bind(*args, layout=layout)  # so that higher orders see it move
     if not (given := live(tangents[: len(condition.closure)])):
         return point, with_zeros(point, {})
     _, drift = push(condition.code, condition.inputs(point), given)
-    return point, jax.tree.leaves(solve(point, [-leaf for leaf in drift]))
+    moved = jax.tree.leaves(solve(point, [-leaf for leaf in drift]))
+    if test is None:
+        return point, moved
+    verdict = _verdict(*lax.stop_gradient((condition, point, test)), list(given))
+    return point, jax.tree.map(jnp.multiply, moved, verdict)
 
 
 def _root_batched(
     args: Sequence[Any], axes: Sequence[int | None], *, layout: Any
 ) -> tuple[list[jax.Array], list[int]]:
-    condition, solve, _ = jax.tree.unflatten(layout, args)
-    condition_axes, solve_axes, _ = jax.tree.unflatten(layout, axes)
+    condition, solve, _, test = jax.tree.unflatten(layout, args)
+    condition_axes, solve_axes, _, test_axes = jax.tree.unflatten(layout, axes)
     point = jax.vmap(lambda *args: _point(*args, layout=layout), tuple(axes))(*args)
 
     def stacked(program: Program, program_axes: Program, *rows: PyTree) -> Program:
@@ -53,7 +87,10 @@ def _root_batched(
 
     condition = stacked(condition, condition_axes, point)
     solve = stacked(solve, solve_axes, point, point)
-    return as_root(condition, solve, point), [0] * len(point)
+    if test is not None:
+        step = stacked(test.newton_step, test_axes.newton_step, point)
+        test = Test(step, stacked(test.verdict, test_axes.verdict, *[point] * 4))
+    return as_root(condition, solve, point, test), [0] * len(point)
 
 
 _root_p = define("root", _point, _point, several=True)

@@ -56,7 +56,7 @@ def _rule(function: Function, inputs: Arrays, tangents: Sparse) -> tuple[Arrays,
 
 def _run(jaxpr: Any, operands: Sequence[tuple[Any, bool]]) -> list[tuple[Any, bool]]:
     """Evaluate a derivative. Each value comes with whether it is a tangent."""
-    return interpret(_apply, lambda constant: (constant, False), jaxpr, operands)
+    return interpret(_apply, jaxpr, operands, lambda constant: (constant, False))
 
 
 def _apply(equation: JaxprEqn, operands: list[tuple[Any, bool]]) -> list[tuple[Any, bool]]:

@@ -4,8 +4,8 @@ The derivative by each example's weight is exact. It predicts the effect of drop
 of the data if training is smooth and repeats itself (Ilyas and Engstrom 2025, arXiv 2504.16430).
 """
 
+from metagrad._finetuning.finetuning import Finetuning
 from metagrad.attribution._check import Retraining, check
-from metagrad.attribution._finetuning import Finetuning
 from metagrad.attribution._influence import influence
 from metagrad.attribution._report import report
 from metagrad.attribution._select import select

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import itertools
+import math
 import os
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -12,11 +13,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, describe, local_path, require_positive, whole_number
+from metagrad._drivers import console
 from metagrad._jaxpr.program import Program
-from metagrad._training import console, identity
-from metagrad._training.arrays import on_host
-from metagrad._training.hosts import Hosts
-from metagrad._training.manifest import CheckManifest, another_run
+from metagrad._store.arrays import checksum, on_host
+from metagrad._store.hosts import Hosts
+from metagrad._store.identity import types_of
+from metagrad._store.manifest import CHECK
+from metagrad._store.store import Saving
 from metagrad.attribution._problem import Examples, Problem, Train
 
 
@@ -71,6 +74,8 @@ def check(
     queries: PyTree = None,
     directory: str | os.PathLike[str] | None = None,
     progress: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    assume_same: bool = False,
 ) -> Retraining:
     """Drop random subsets, retrain without them, and compare with what `influences` predict.
 
@@ -83,12 +88,15 @@ def check(
         influences: What `influence` returns, or scores of that shape from any other method.
         key: Draws the subsets.
         fraction: The share of the examples that each retraining drops, but at least one.
-        retrainings: The number of subsets. One more run, with all the data, is the baseline.
+        retrainings: The number of subsets, no two alike, or all that there are. One more run, with
+            all the data, is the baseline.
         examples: As for `influence`. It is needed only for a weight per token.
         queries: As for `influence`.
         directory: Keep each finished retraining in its folder `check`, so that the same call
             resumes. It may be the directory of `influence`.
         progress: Show a bar on standard error.
+        settings: As for `fit`.
+        assume_same: As for `fit`.
 
     >>> import jax.numpy as jnp
     >>> from metagrad.attribution import influence
@@ -113,7 +121,9 @@ def check(
             "pass `examples` as you did to `influence`."
         )
     dropped = _subsets(key, len(problem.ones), fraction, retrainings)
-    measured = _retrain(problem, dropped, directory, progress and jax.process_index() == 0)
+    folder = None if directory is None else local_path(directory, "directory") / "check"
+    saving = Saving(folder, settings, assume_same)
+    measured = _retrain(problem, dropped, saving, progress and jax.process_index() == 0)
     actual = np.moveaxis(measured[1:] - measured[0], 0, -1)
     if failed := (~np.isfinite(actual)).reshape(-1, len(dropped)).any(0).sum():
         raise FloatingPointError(
@@ -133,47 +143,54 @@ def _subsets(key: jax.Array, examples: int, fraction: float, retrainings: int) -
         raise ValueError(
             f"`fraction={fraction}` drops all {examples} examples. Pass a share such as 0.05."
         )
-    keys = jax.random.split(key, whole_number(retrainings, "retrainings", least=3))
-    return np.stack([jax.random.choice(key, examples, (each,), replace=False) for key in keys])
+    wanted = whole_number(retrainings, "retrainings", least=3)
+    wanted = min(wanted, math.comb(examples, min(each, examples - each, wanted)))
+    further = (jax.random.fold_in(jax.random.split(key)[0], n) for n in itertools.count())
+    keys = itertools.chain(jax.random.split(key, retrainings), further)
+    found: dict[frozenset[int], np.ndarray] = {}
+    while len(found) < wanted:
+        rows = np.asarray(jax.random.choice(next(keys), examples, (each,), replace=False))
+        found.setdefault(frozenset(rows.tolist()), rows)
+    return np.stack(list(found.values()))
 
 
-def _retrain(problem: Problem, dropped: np.ndarray, directory: Any, progress: bool) -> np.ndarray:
+def _retrain(problem: Problem, dropped: np.ndarray, saving: Saving, progress: bool) -> np.ndarray:
     """The measurements with all the data, and then without each subset."""
-    subsets = [dropped[0, :0], *dropped]
-    names = [f"{len(rows)}:{identity.of_values(rows.astype(np.int32)):08x}" for rows in subsets]
-    run, hosts = jax.jit(Program.__call__), Hosts("check", shared=directory is not None)
+    subsets = {
+        f"{len(x)}:{checksum(x.astype(np.int32)):08x}": x for x in (dropped[0, :0], *dropped)
+    }
+    run = jax.jit(Program.__call__)
     with contextlib.ExitStack() as stack:
-        saved, folder = CheckManifest(), None
-        if directory is not None:
-            folder = local_path(directory, "directory") / "check"
-            stack.enter_context(hosts.holding(folder))
-            saved = _opened(folder, problem, hosts)
-        done = sum(name in saved.measured for name in names)
+        store, measured = None, {}
+        if saving.path is not None:
+            types = types_of(problem.ones, "weights")
+            types += types_of(problem.whole.outputs, "the measurement")
+            opened = saving.opened(
+                CHECK, Hosts("check", shared=True), problem.identity(), types=types
+            )
+            store = stack.enter_context(opened)
+            if store.is_doubted:
+                store.announce_doubt("the retrainings")
+            else:
+                store.adopt()
+                measured = store.saved.get("measured", {})
         options = {"desc": "retraining", "unit": "run", "disable": not progress}
-        bar = stack.enter_context(console.bar(done, len(names), **options))
-        for name, rows in zip(names, subsets, strict=True):
-            if name not in saved.measured:
-                value = run(problem.whole, problem.ones.at[rows].set(0))
-                saved.measured[name] = on_host(value).astype(np.float64).tolist()
-                with hosts.jointly():
-                    if folder and hosts.leads:
-                        saved.write(folder)
-                bar.update()
-    return np.array([saved.measured[name] for name in names])
-
-
-def _opened(folder: Path, problem: Problem, hosts: Hosts) -> CheckManifest:
-    fresh = CheckManifest(
-        types=identity.of_types(problem.ones, "weights")
-        + identity.of_types(problem.whole.outputs, "the measurement"),
-        programs=identity.of_programs(problem.whole),
-    )
-    with hosts.jointly():
-        saved = CheckManifest.read(folder) if CheckManifest.is_in(folder) else fresh
-    if saved.types != fresh.types:
-        raise another_run(folder, identity.first_change(saved.types, fresh.types, "run"))
-    identity.require_same_programs(folder, saved.programs, fresh.programs)
-    return saved
+        bar = stack.enter_context(
+            console.bar(len(subsets.keys() & measured), len(subsets), **options)
+        )
+        for name, rows in subsets.items():
+            if name in measured:
+                continue
+            value = on_host(run(problem.whole, problem.ones.at[rows].set(0)))
+            measured[name] = value.astype(np.float64).tolist()
+            if store and store.is_doubted:  # the baseline decides, and the rest is replaced
+                was = np.asarray(store.saved["measured"][name], value.dtype)
+                store.confirm(was, value, "the measurement")
+                store.adopt(measured=measured)
+            elif store:
+                store.commit(measured=measured)
+            bar.update()
+    return np.array([measured[name] for name in subsets])
 
 
 def _rank_correlations(predicted: np.ndarray, actual: np.ndarray) -> np.ndarray:

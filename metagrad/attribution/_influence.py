@@ -1,7 +1,8 @@
 """The derivative of measurements by each example's weight."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,11 +10,13 @@ from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree
 from metagrad._core.loop.feeds import each
+from metagrad._drivers.replay.budget import Budget
+from metagrad._drivers.replay.driver import run_pieces
+from metagrad._drivers.replay.rows import Rows
+from metagrad._drivers.replay.run import Options
 from metagrad._jaxpr.arrays import is_staging
 from metagrad._jaxpr.program import Program
-from metagrad._training.replay.budget import Budget
-from metagrad._training.replay.driver import Options, run_pieces
-from metagrad._training.replay.rows import Rows
+from metagrad._store.store import Saving
 from metagrad.attribution._problem import Examples, Problem, Train
 
 
@@ -27,6 +30,8 @@ def influence(
     checkpoints: Budget | None = None,
     group: Budget = "auto",
     progress: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    assume_same: bool = False,
 ) -> jax.Array:
     """The derivative of `measure(train(weights))` by each example's weight, where all are 1.
 
@@ -47,6 +52,8 @@ def influence(
         checkpoints: As for `replay`: how many states to store, or `"auto"`.
         group: As for `replay`.
         progress: As for `replay`.
+        settings: As for `fit`.
+        assume_same: As for `fit`.
 
     Returns:
         An array shaped like the weights, with a leading axis if there are several measurements.
@@ -61,14 +68,16 @@ def influence(
     >>> influence(train, lambda w, goal: (w - goal) ** 2, 3, queries=targets).shape
     (3, 3)
     """
-    options = Options(directory, "auto" if checkpoints is None else checkpoints, progress, group)
+    options = Options("auto" if checkpoints is None else checkpoints, progress, group, True)
+    saving = Saving(directory, settings, assume_same)
     problem = Problem(train, measure, examples, queries)
     is_asked = directory is not None or checkpoints is not None
     is_traced = is_staging() or any(isinstance(x, jax.core.Tracer) for x in problem.whole.closure)
     if problem.steps and (is_asked or (problem.whole.outputs.ndim and not is_traced)):
         numbers = np.arange(problem.steps, dtype=np.int32)
         if pieces := problem.pieces(numbers):
-            return run_pieces(pieces, problem.ones, Rows(each(numbers)), queries, options)[1]
+            run = pieces, problem.ones, Rows(each(numbers)), queries
+            return run_pieces(*run, options, saving, problem.identity)[1]
     if is_asked:
         raise ValueError(
             "`directory` and `checkpoints` need an `unroll` to replay, and `train` has none that "

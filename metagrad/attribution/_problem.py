@@ -14,9 +14,10 @@ from metagrad._checks import PyTree, require_function, whole_number
 from metagrad._core.loop.feeds import Feed, each
 from metagrad._core.loop.interception import intercepting
 from metagrad._core.loop.loop import Leaves, Loop, prepare
-from metagrad._jaxpr.arrays import row_at, zeros_of
-from metagrad._jaxpr.program import trace
-from metagrad._training.replay.pieces import Pieces, measurement, require_queries, trace_pieces
+from metagrad._drivers.replay.pieces import Pieces, measurement, require_queries, trace_pieces
+from metagrad._jaxpr.arrays import row_at, row_shapes, zeros_of
+from metagrad._rules.exact import trace_as_written
+from metagrad._store.identity import Identity
 
 Train: TypeAlias = Callable[[jax.Array], PyTree]
 Examples: TypeAlias = int | tuple[int, ...]
@@ -41,7 +42,7 @@ class Problem:
         self.ones = jnp.ones([whole_number(size, "examples", least=1) for size in sizes])
         self._train, self._measure, self._queries = train, measure, queries
         self._lengths: list[int] = []
-        self.whole = trace(self._all_measurements, self.ones)
+        self.whole = trace_as_written(self._all_measurements, self.ones)
         self.steps = max(self._lengths, default=None)
         if not self.whole.reached_from([0]):
             raise ValueError(
@@ -49,6 +50,16 @@ class Problem:
                 "example's loss by its weight; in `measure`, use a loss rather than a count such "
                 "as accuracy."
             )
+
+    def identity(self) -> Identity:
+        """What makes this run the one that it is."""
+
+        def outline(weights: jax.Array, *query: PyTree) -> ArrayLike:
+            return self._measure(self._train(weights), *query)
+
+        query = () if self._queries is None else (row_shapes(self._queries),)
+        exact = {"`meta`": self.ones, "`queries`": self._queries}
+        return Identity(outline, self.ones, *query, exact=exact)
 
     def _all_measurements(self, weights: jax.Array) -> jax.Array:
         with intercepting(lambda step, state, feed, until: self._lengths.append(len(feed))):
@@ -82,7 +93,7 @@ class Problem:
 
             types = loops[0][0].step.outputs[1]
             stacked = jax.eval_shape(jax.vmap(lambda _: zeros_of(types)), rows)
-            program = trace(from_outputs, stacked)
+            program = trace_as_written(from_outputs, stacked)
             reads_outputs.append(bool(program.needed_for([0])))
             return program(zeros_of(stacked))
 

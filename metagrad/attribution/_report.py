@@ -7,8 +7,8 @@ from html import escape
 import numpy as np
 from jax.typing import ArrayLike
 
+from metagrad._finetuning.finetuning import Finetuning
 from metagrad.attribution._check import Retraining
-from metagrad.attribution._finetuning import Finetuning
 from metagrad.data import Texts
 
 _SHOWN_ROWS, _SHOWN_TAIL = 5, 200

@@ -1,7 +1,8 @@
 """Keep the examples that help a measurement most."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -21,6 +22,8 @@ def select(
     rounds: int = 3,
     directory: str | os.PathLike[str] | None = None,
     progress: bool = False,
+    settings: Mapping[str, Any] | None = None,
+    assume_same: bool = False,
 ) -> np.ndarray:
     """The numbers, in order, of the share `keep` of the examples that lowers `measure` the most.
 
@@ -35,6 +38,8 @@ def select(
         rounds: How many meta-gradients to take.
         directory: Replay each round in a folder here, so that the same call resumes.
         progress: As for `replay`.
+        settings: As for `fit`.
+        assume_same: As for `fit`.
 
     >>> import jax.numpy as jnp
     >>> values = jnp.array([1.0, 9.0, 0.0, -7.0, 2.0, 5.0])
@@ -60,6 +65,8 @@ def select(
                 examples,
                 directory=folder,
                 progress=progress,
+                settings=settings,
+                assume_same=assume_same,
             )
         )[kept]
         if not np.isfinite(scores).all():

@@ -1,7 +1,7 @@
 """Data to meta-learn on: sinusoids, N-way K-shot episodes of images, and files of texts."""
 
 from metagrad.data._classes import Classes, Splits, group, split
-from metagrad.data._images import images
+from metagrad.data._images import image, images
 from metagrad.data._mnist import mnist
 from metagrad.data._omniglot import omniglot
 from metagrad.data._tasks import Task, episodes, sinusoids
@@ -14,6 +14,7 @@ __all__ = [
     "Texts",
     "episodes",
     "group",
+    "image",
     "images",
     "mnist",
     "omniglot",

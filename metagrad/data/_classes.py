@@ -19,6 +19,7 @@ class Classes(Record):
         examples: All examples, class after class.
         names: Each class's label or folder.
         counts: How many examples each class has.
+        white: The value that stands for white, if `images` read any of more than 8 bits.
 
     >>> len(group(np.zeros((3, 8)), ["cat", "dog", "cat"]))
     2
@@ -27,6 +28,7 @@ class Classes(Record):
     examples: jax.Array
     names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     counts: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    white: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -100,7 +102,7 @@ def split(
 
     def select(chosen: np.ndarray) -> Classes:
         names, counts = (tuple(x[i] for i in sorted(chosen)) for x in (whole.names, whole.counts))
-        return Classes(jnp.asarray(rows[np.isin(owners, chosen)]), names, counts)
+        return Classes(jnp.asarray(rows[np.isin(owners, chosen)]), names, counts, whole.white)
 
     return Splits(select(order[held_out:]), select(order[test:held_out]), select(order[:test]))
 

@@ -6,6 +6,7 @@ import os
 from pathlib import Path, PurePosixPath
 
 import jax.numpy as jnp
+import numpy as np
 
 from metagrad._checks import local_path, whole_number
 from metagrad.data._archives import members
@@ -38,13 +39,6 @@ def images(
     >>> images("photos.zip", size=32).names  # doctest: +SKIP
     ('cats', 'dogs', 'owls')
     """
-    return images_and_top(source, size, channels, depth)[0]
-
-
-def images_and_top(
-    source: str | os.PathLike[str], size: int, channels: int, depth: int | None
-) -> tuple[Classes, int | None]:
-    """`images`, and the value that stands for white in those that have more than 8 bits."""
     whole_number(size, "size", least=1)
     if whole_number(channels, "channels") not in (1, 3):
         raise ValueError(f"`channels` is {channels}. Pass 3 for RGB, or 1 for grey.")
@@ -66,7 +60,20 @@ def images_and_top(
         order = sorted(files, key=lambda file: (labels[file], _bare(file).with_suffix(""), file))
         pixels, top = decoded(path, {file: found[file] for file in files}, order, size, channels)
     counts = collections.Counter(labels[file] for file in order)
-    return Classes(jnp.asarray(pixels), tuple(counts), tuple(counts.values())), top
+    return Classes(jnp.asarray(pixels), tuple(counts), tuple(counts.values()), top)
+
+
+def image(path: str | os.PathLike[str], like: Classes) -> np.ndarray:
+    """Load one file as `images` loaded those of `like`: to their size, channels and scale.
+
+    >>> image("new.jpg", images("photos.zip", size=32)).shape  # doctest: +SKIP
+    (32, 32, 3)
+    """
+    file, (size, channels) = local_path(path, "path"), like.examples.shape[-2:]
+    if not file.is_file():
+        raise FileNotFoundError(f"{path} is not a file. Pass an image, such as photo.jpg.")
+    files = {file.name: lambda: file.open("rb")}
+    return decoded(file.parent, files, [file.name], size, channels, like.white)[0][0]
 
 
 def _bare(file: PurePosixPath) -> PurePosixPath:

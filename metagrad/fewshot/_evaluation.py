@@ -8,8 +8,7 @@ import numpy as np
 
 from metagrad._core.loop.feeds import Feed, repeat
 from metagrad._core.state import Info, State
-from metagrad._jaxpr.closures import ClosureJit
-from metagrad._training.fit import fit
+from metagrad._drivers.fit.driver import fit
 from metagrad.data import Task
 from metagrad.fewshot._method import Method, over_tasks, require_trained
 
@@ -61,16 +60,11 @@ def evaluate(
         )
     feed = tasks if isinstance(tasks, Feed) else repeat(tasks, 1)
     state = require_trained(trained).replace(opt_state=None)
-    _, info = fit(_compiled_score(method, steps), state, feed, progress=False)
+    _, info = fit(functools.partial(_score_batch, method, steps), state, feed, progress=False)
     if info.loss.size < 2:
         raise ValueError(f"An interval needs at least 2 tasks, but there are {info.loss.size}.")
     accuracy = (None, None) if info.aux is None else _mean_and_interval(info.aux)
     return Score(info.loss.size, *_mean_and_interval(info.loss), *accuracy)
-
-
-@functools.lru_cache(maxsize=8)
-def _compiled_score(method: Method, steps: int | None) -> ClosureJit:
-    return ClosureJit(functools.partial(_score_batch, method, steps), method)
 
 
 def _score_batch(

@@ -14,13 +14,13 @@ class ProtoNet(Method):
 
     The model's outputs are the embeddings, and `logits[c] = -|model(x) - prototypes[c]|**2`
     (Snell, Swersky and Zemel 2017).
-    The adapted `params` are `{"embedding": ..., "prototypes": ...}`.
+    The adapted `params` are `{"embedding": ..., "prototypes": ..., "counts": ...}`.
 
     Args:
         model: What `models.split` returns, or a plain function `model(params, x)`.
         criterion: `criterion(logits, y)`. Its mean is the loss.
-        ways: The number of classes. Each label from 0 to `ways - 1` needs a support example: one
-            without any has a NaN logit.
+        ways: The number of classes. One without a support example has the logit -inf. A label
+            outside 0 to `ways - 1` makes all logits NaN.
 
     >>> import optax
     >>> cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -41,11 +41,15 @@ class ProtoNet(Method):
         ctx = Context(jnp.int32(0), trained.key, trained.model_state, training=True)
         embeddings, model_state = self.apply(params, ctx, x)
         members = jax.nn.one_hot(y, self.ways, axis=0, dtype=embeddings.dtype)
-        prototypes = members / members.sum(1, keepdims=True) @ lax.collapse(embeddings, 1)
-        params = {"embedding": params, "prototypes": prototypes}
+        counts = members.sum(1)
+        prototypes = members / counts.clip(min=1)[:, None] @ lax.collapse(embeddings, 1)
+        is_lost = ((y < 0) | (y >= self.ways)).any()
+        prototypes *= jnp.where(is_lost, jnp.nan, 1).astype(prototypes.dtype)
+        params = {"embedding": params, "prototypes": prototypes, "counts": counts}
         return State(params, None, model_state, trained.key, ctx.step)
 
     def predict(self, adapted: State, x: PyTree) -> jax.Array:
         embeddings = super().predict(adapted.replace(params=adapted.params["embedding"]), x)
         offsets = lax.collapse(embeddings, 1)[:, None] - adapted.params["prototypes"][None]
-        return -jnp.square(offsets).sum(-1)
+        absent = jnp.where(adapted.params["counts"] > 0, 0, jnp.inf).astype(offsets.dtype)
+        return -jnp.square(offsets).sum(-1) - absent[None]

@@ -9,8 +9,9 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree
-from metagrad._core.savings import QUERY_BLOCK
 from metagrad._jaxpr.recompute import recomputed
+
+QUERY_BLOCK = 128  # enough for fast products
 
 
 def attention(

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from metagrad._checks import PyTree, require_function, whole_number
 from metagrad._core.state import Context
+from metagrad._jaxpr.low_rank import LowRank, run_with_low_rank, summed
 from metagrad._jaxpr.program import trace
 from metagrad.models._adapter import Adapter, Call, Role
 from metagrad.models._layout import Name, flattened, nested
-from metagrad.models._low_rank import LowRank, run_with_low_rank
 from metagrad.models._split import SplitModel
 
 
@@ -108,7 +108,7 @@ class _LoraAdapter:
 
     def merge(self, params: PyTree, model_state: PyTree) -> Any:
         others, adapted = self._split(params)
-        folded = {path: x.summed() for path, x in zip(self._chosen, adapted, strict=True)}
+        folded = {path: summed(x) for path, x in zip(self._chosen, adapted, strict=True)}
         return self._inner.merge(nested(others | folded), model_state)
 
     def _split(self, params: PyTree) -> tuple[dict[Name, jax.Array], list[LowRank]]:
@@ -117,7 +117,7 @@ class _LoraAdapter:
             base, down, up = (leaves.pop((*path, part)) for part in ("base", "down", "up"))
             role = self._inner.role(path)
             inputs, outputs = _sides(base.shape, role)
-            factors = down.reshape(*inputs, -1), (self._scale * up).T.reshape(*outputs, -1)
+            factors = down.T.reshape(-1, *inputs), (self._scale * up).reshape(-1, *outputs)
             first, last = factors[:: -1 if role == Role.OUTPUTS_FIRST else 1]
             adapted.append(LowRank(base, first, last, tuple(range(base.ndim))))
         return leaves, adapted

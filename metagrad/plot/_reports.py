@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from metagrad._tune.driver import Tuned
+from metagrad._drivers.tune.driver import Tuned
 from metagrad.diagnostics import GradientCheck, Smoothness, Trajectory
 from metagrad.plot._axes import given_or_new
 

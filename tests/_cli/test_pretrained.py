@@ -19,7 +19,7 @@ def in_scratch(tmp_path, monkeypatch):
 
 @pytest.fixture
 def rows(tiny_models):
-    from tests.attribution import tiny
+    from tests._finetuning import tiny
 
     return [row | {"id": number} for number, row in enumerate(tiny.ROWS)]
 

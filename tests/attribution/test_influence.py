@@ -7,7 +7,7 @@ from scipy import stats
 
 import metagrad as mg
 from metagrad import attribution
-from metagrad._training.manifest import CheckManifest
+from metagrad._store.manifest import CheckManifest
 from tests.support import assert_close, finite_difference
 
 rng = np.random.default_rng(0)

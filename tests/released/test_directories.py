@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from metagrad._cli.main import main
-from metagrad._training.arrays import plain
+from metagrad._store.arrays import plain
 from tests.released import runs
 from tests.support import assert_close
 

@@ -11,8 +11,15 @@ from metagrad._checks import (
     real_scalar,
     require_function,
 )
-from metagrad._core.implicit.solving import guarded, require_solver, tied, tolerance, traced_for
-from metagrad._core.implicit.stationarity import warn_unless_stationary
+from metagrad._core.implicit.solving import (
+    guarded,
+    outlined,
+    require_solver,
+    tied,
+    tolerance,
+    traced_for,
+)
+from metagrad._core.implicit.stationarity import Equations
 from metagrad._core.learner.trainable import Trainable, partition_trainable
 from metagrad._core.state import State
 from metagrad._cpu.tuning import tuned
@@ -21,6 +28,7 @@ from metagrad._rules import obstacles
 from metagrad._rules.exact import trace_exact
 from metagrad._rules.root import as_root
 from metagrad._trees import combine, partition_real
+from metagrad.config import is_outlining
 
 
 def implicit(
@@ -35,8 +43,8 @@ def implicit(
 
     The derivative is `-H^-1 d(grad objective)`, with respect to whatever `objective` closes over.
     None flows into `params`, so under jit the steps that found them cost no memory. Both modes
-    and higher orders work. It is only as good as `params` is a smooth minimum, so taking the
-    derivative anywhere else issues a `solvers.ConvergenceWarning`. The objective's products have
+    and higher orders work. Away from a smooth minimum, or if the solve fails, the derivative is
+    NaN and a `solvers.ConvergenceWarning` says why. The objective's products have
     full precision, unless `jax.default_matmul_precision` is set or the solver has `rtol=None`.
 
     Args:
@@ -45,8 +53,8 @@ def implicit(
         solver: Any `(matvec, b) -> x` that solves `H x = b`. The default is `solvers.cg()`.
         trainable: As for a `Learner`. Leaves that training left frozen, and integer leaves, are
             inputs of the objective and keep their own derivative.
-        rtol: Warn if one more step would move `params` by more than this share of their size.
-            None turns the warning off, and so does a `solver` that was made with `rtol=None`.
+        rtol: By what share the derivative, or an entry of `params`, may be off. None accepts any
+            point, for an approximation, and so does a `solver` that was made with `rtol=None`.
 
     >>> def shrunk_mean(decay):
     ...     objective = lambda w: (w - 3.0) ** 2 + decay * w**2
@@ -70,6 +78,8 @@ def implicit(
         return real_scalar(objective(combine(point, frozen)), "objective")
 
     program, point = traced_for(solver, value, point)
+    if is_outlining():
+        return combine(outlined(solver, program(point), point), frozen)
     return combine(
         tuned(lambda program: _as_minimum(program, point, solver, rtol), program), frozen
     )
@@ -84,12 +94,14 @@ def _as_minimum(
         trace(lambda point: obstacles.explained(first, point), point) if is_suspect else first
     )
 
-    def solve(point: PyTree, b: PyTree) -> PyTree:
+    def hessian_at(point: PyTree) -> solvers.Matvec:
         # The Hessian is symmetric, and reverse mode also gets through a `custom_vjp`.
         _, pullback = jax.vjp(lambda point: gradient(point), point)
-        matvec = jax.jit(lambda vector: tied(*pullback(vector)))  # traced once, not per use
-        if rtol is not None:
-            warn_unless_stationary(lambda point: gradient(point), matvec, point, rtol)
-        return tied(lax.custom_linear_solve(matvec, tied(b), guarded(solver), symmetric=True))
+        return jax.jit(lambda vector: tied(*pullback(vector)))  # traced once, not per use
 
-    return as_root(gradient, trace(solve, point, point), point)
+    def solve(point: PyTree, b: PyTree) -> PyTree:
+        matvec, method = hessian_at(point), guarded(solver, rtol)
+        return tied(lax.custom_linear_solve(matvec, tied(b), method, symmetric=True))
+
+    test = None if rtol is None else Equations(gradient, hessian_at, None).test(point, rtol)
+    return as_root(gradient, trace(solve, point, point), point, test)

@@ -8,13 +8,20 @@ from jax import lax
 
 from metagrad import solvers
 from metagrad._checks import PyTree, first_difference, require_arrays, require_function
-from metagrad._core.implicit.solving import guarded, require_solver, tied, tolerance, traced_for
-from metagrad._core.implicit.stationarity import warn_unless_root
+from metagrad._core.implicit.solving import (
+    guarded,
+    outlined,
+    require_solver,
+    tied,
+    tolerance,
+    traced_for,
+)
+from metagrad._core.implicit.stationarity import Equations
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.program import Program, trace
-from metagrad._jaxpr.traits import Trait
-from metagrad._rules.root import as_root
+from metagrad._rules.root import as_root, linearised
 from metagrad._trees import combine, partition, partition_real
+from metagrad.config import is_outlining
 
 
 def root(
@@ -34,8 +41,7 @@ def root(
         residual: A function from a tree shaped like `solution` to another such tree.
         solution: Its root, from any solver. Integer leaves are held as they are.
         solver: Any `(matvec, b) -> x`, for `J` and its transpose. By default `solvers.gmres()`.
-        rtol: Taking the derivative issues a `solvers.ConvergenceWarning` if a Newton step would
-            move `solution` by more than this share of its size. None spares that second solve.
+        rtol: As for `implicit`. Further from a root than this, the derivative is NaN.
 
     >>> def square_root(a):
     ...     return root(lambda x: x**2 - a, 2.0)
@@ -92,27 +98,22 @@ def _solved(
         return optax.tree.cast_like(as_residual(point, partition(result, is_real)[0]), point)
 
     program, point = traced_for(solver, residual, lax.stop_gradient(point))
+    if is_outlining():
+        return combine(outlined(solver, program(point), point), discrete)
     return combine(tuned(lambda program: _as_root(program, point, solver, rtol), program), discrete)
 
 
 def _as_root(
     residual: Program, point: PyTree, solver: solvers.Solver, rtol: float | None
 ) -> PyTree:
+    method = guarded(solver, rtol)
+
+    def jacobian_at(point: PyTree) -> solvers.Matvec:
+        pushforward = linearised(residual, lambda point: residual(point), point)
+        return jax.jit(lambda vector: tied(pushforward(tied(vector))))
+
     def solve(point: PyTree, b: PyTree) -> PyTree:
-        if rtol is not None:
-            still = lax.stop_gradient((residual, point))
-            value, matvec = _linearised(*still)
-            warn_unless_root(guarded(solver)(matvec, value), still[1], rtol)
-        _, matvec = _linearised(residual, point)
-        return tied(lax.custom_linear_solve(matvec, tied(b), guarded(solver), guarded(solver)))
+        return tied(lax.custom_linear_solve(jacobian_at(point), tied(b), method, method))
 
-    return as_root(residual, trace(solve, point, point), point)
-
-
-def _linearised(residual: Program, point: PyTree) -> tuple[PyTree, solvers.Matvec]:
-    if residual.has(Trait.BACKWARD_RULE):  # which has no forward mode of its own
-        value, pullback = jax.vjp(lambda point: residual(point), point)
-        transposed = jax.linear_transpose(pullback, value)
-        return value, jax.jit(lambda vector: tied(*transposed((vector,))))
-    value, pushforward = jax.linearize(lambda point: residual(point), point)
-    return value, jax.jit(lambda vector: tied(pushforward(tied(vector))))
+    test = None if rtol is None else Equations(residual, jacobian_at, method).test(point, rtol)
+    return as_root(residual, trace(solve, point, point), point, test)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from metagrad import solvers
 from metagrad._checks import PyTree, first_difference, require_function, require_positive
@@ -24,7 +25,7 @@ def require_solver(solver: solvers.Solver) -> None:
 
 
 def tolerance(solver: solvers.Solver, rtol: float | None) -> float | None:
-    """How far off a point may be. None if `rtol` or the solver asks for silence."""
+    """How far off a point may be. None if `rtol` or the solver asks for an approximation."""
     if rtol is None:
         return None
     require_positive(rtol, "rtol")
@@ -42,13 +43,24 @@ def traced_for(
         return gradients.traced_per_device(lambda point: trace_exact(fn, point), point)
 
 
-def guarded(solver: solvers.Solver) -> solvers.Solver:
+def guarded(solver: solvers.Solver, rtol: float | None) -> solvers.Solver:
     """`solver`, given entries near 1, and held to return a solution."""
 
     def solve(matvec: solvers.Matvec, b: PyTree) -> PyTree:
         return at_unit_scale(lambda b: _like(b, solver(matvec, b)), b)
 
-    return solve
+    if rtol is None or hasattr(solver, "rtol"):  # ours test their own answers
+        return solve
+    remedy = "Make it more exact, or pass `rtol=None` to accept an approximation."
+    return solvers.checked("The `solver`", solve, 0.0, rtol, remedy)
+
+
+def outlined(solver: solvers.Solver, result: PyTree, point: PyTree) -> PyTree:
+    """What stands for a solution in a run's identity."""
+    total = optax.tree.sum(result)
+    return guarded(solver, None)(
+        lambda x: optax.tree.cast_like(optax.tree.scale(total, x), x), point
+    )
 
 
 def tied(tree: PyTree) -> PyTree:

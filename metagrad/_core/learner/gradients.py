@@ -19,7 +19,7 @@ from metagrad._rules import obstacles
 from metagrad._rules.exact import trace_exact
 from metagrad._rules.mixed_mode import mixed_mode_gradient, with_checkpointed_scans
 from metagrad._rules.skipped import with_zeros_kept
-from metagrad.config import heeds_cost_options
+from metagrad.config import is_outlining
 
 MixedMode: TypeAlias = bool | Literal["auto"]
 # From `loss(frozen, active)` and those two, its result and its gradient by `active`.
@@ -45,7 +45,7 @@ def traced_per_device(
 
 def choose(loss: Program, first_order: bool, mixed_mode: MixedMode, may_skip: bool) -> Gradient:
     """The gradient for this loss. `may_skip` says that the optimizer looks for NaN."""
-    gradient: Gradient = plain
+    gradient: Gradient = outline if is_outlining() else plain
     if not may_skip and _mixes_modes(loss, mixed_mode):
         gradient = mixed
     if first_order:
@@ -61,7 +61,7 @@ def for_evaluation(loss: Program, mixed_mode: MixedMode) -> Program:
 
 
 def _mixes_modes(loss: Program, mixed_mode: MixedMode) -> bool:
-    if not heeds_cost_options():
+    if is_outlining():
         return False
     if mixed_mode != "auto":
         return bool(mixed_mode) and loss.allows(Change.MIX_MODES)
@@ -69,6 +69,14 @@ def _mixes_modes(loss: Program, mixed_mode: MixedMode) -> bool:
     has_blocks = loss.has(Trait.SCAN | Trait.CHECKPOINT)
     is_fit = has_blocks and loss.allows(Change.MIX_MODES_UNASKED)
     return is_fit and measure(loss).total_bytes >= _MIXED_MODE_BYTES
+
+
+def outline(loss: Program, frozen: PyTree, active: PyTree) -> tuple[Loss, PyTree]:
+    """Stands for the gradient in a run's identity, so a change here changes every digest."""
+    result = loss(frozen, active)
+    return result, jax.tree.map(
+        lambda x: x * lax.convert_element_type(result.value, x.dtype), active
+    )
 
 
 def plain(loss: Program, frozen: PyTree, active: PyTree) -> tuple[Loss, PyTree]:
@@ -87,7 +95,7 @@ def plain(loss: Program, frozen: PyTree, active: PyTree) -> tuple[Loss, PyTree]:
 def mixed(loss: Program, frozen: PyTree, active: PyTree) -> tuple[Loss, PyTree]:
     """The same, with a backward pass that stores less."""
     with noted("Learner: mixed mode"):
-        return mixed_mode_gradient(Program(loss.inputs(frozen), loss.code), active)
+        return mixed_mode_gradient(loss.given(frozen), active)
 
 
 def at_constant_parameters(

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from metagrad import optim
 from metagrad._checks import (
@@ -19,20 +18,14 @@ from metagrad._checks import (
     strongly_typed,
     whole_number,
 )
-from metagrad._core import savings
-from metagrad._core.learner import gradients
+from metagrad._core.learner import gradients, updates
 from metagrad._core.learner.losses import LossFn, call_loss
 from metagrad._core.learner.microbatches import in_parts
 from metagrad._core.learner.trainable import Trainable, partition_trainable, require_differentiable
 from metagrad._core.state import Context, Info, Loss, State
-from metagrad._cpu.tuning import tuned
-from metagrad._jaxpr.arrays import varying_like
-from metagrad._jaxpr.closures import ClosureJit
-from metagrad._jaxpr.program import Program, trace
-from metagrad._jaxpr.traits import Trait
-from metagrad._rules.exact import trace_exact
-from metagrad._rules.skipped import with_zeros_kept
-from metagrad._rules.surrogates import with_surrogates_used_once
+from metagrad._jaxpr.arrays import is_staging
+from metagrad._jaxpr.program import Program, trace, with_numbers_hoisted
+from metagrad._rules.exact import trace_as_written
 from metagrad._trees import combine
 
 
@@ -40,7 +33,7 @@ class Learner:
     """A loss and an optimizer, as pure functions of a `State`.
 
     Meta-parameters reach either of them by closure, so build the Learner inside the function
-    that you differentiate. One that is kept is traced again when a variable that it reads changes.
+    that you differentiate. Each call traces both, and so sees what they read now.
 
     Args:
         loss: `loss(params, batch, ctx)`, which returns a scalar or a `Loss`.
@@ -85,13 +78,10 @@ class Learner:
         if isinstance(mixed_mode, str) and mixed_mode != "auto":
             raise ValueError(f'`mixed_mode` is {mixed_mode!r}. Pass True, False or "auto".')
         self._loss = loss
-        self._optimizer = optim.safe(optimizer)
+        self._optimizer, self._update = optim.safe(optimizer), optim.with_any_arguments(optimizer)
         self._trainable = trainable
-        self._first_order = first_order
-        self._mixed_mode = mixed_mode
+        self._options = updates.Options(first_order, mixed_mode)
         self._microbatches = whole_number(microbatches, "microbatches", least=1)
-        self._compiled_update = ClosureJit(self._update, (loss, self._optimizer))
-        self._compiled_measure = ClosureJit(self._measure, loss)
 
     def init(
         self,
@@ -126,12 +116,18 @@ class Learner:
     def step(self, state: State, batch: PyTree) -> tuple[State, Info]:
         """Take one optimizer step. The `Info` is measured before the update."""
         _require_state(state)
-        # Merging outside the jit leaves frozen leaves the very same objects, so that `unroll`
-        # can see that they need no checkpoint.
         active, frozen = partition_trainable(state.params, self._trainable)
-        active, opt_state, step, result = self._compiled_update(
-            state.replace(params=active), frozen, batch
+        require_differentiable(active)
+        ctx = Context(state.step, state.key, state.model_state, training=True)
+        loss, own = gradients.traced_per_device(
+            lambda active: self._trace_loss(ctx, batch, frozen, active), active
         )
+        _require_real(loss.outputs.value)
+        problem = updates.Problem(_reusable(loss), ctx, batch, frozen, own, self._options)
+        descend = functools.partial(self._descend, value_fn=problem.value)
+        update = trace(descend, active, state.opt_state, own, loss.outputs.value)
+        active, opt_state, step, result = problem.step(_reusable(update), active, state.opt_state)
+        # Frozen leaves stay the very same objects, so `unroll` sees that they need no checkpoint.
         state = state.replace(
             params=combine(active, frozen),
             opt_state=opt_state,
@@ -143,66 +139,32 @@ class Learner:
     def evaluate(self, state: State, batch: PyTree) -> Info:
         """Measure the loss with `ctx.training` False. A returned `model_state` is dropped."""
         _require_state(state)
-        return self._compiled_measure(state.replace(opt_state=None), batch)
+        ctx = Context(state.step, state.key, state.model_state, training=False)
+        loss = _reusable(self._trace_loss(ctx, batch, None, state.params))
+        return updates.Problem(loss, ctx, batch, None, state.params, self._options).measure()
 
-    def _measure(self, state: State, batch: PyTree) -> Info:
-        loss = self._trace_loss(None, state.params, batch, _context(state, training=False))
-        loss = gradients.for_evaluation(loss, self._mixed_mode)
-        result = tuned(lambda loss: loss(None, state.params), loss)
-        return Info(result.value, result.aux)
-
-    def _trace_loss(self, frozen: PyTree, active: PyTree, batch: PyTree, ctx: Context) -> Program:
-        def loss(frozen: PyTree, active: PyTree) -> Loss:
+    def _trace_loss(self, *args: PyTree) -> Program:
+        def loss(ctx: Context, batch: PyTree, frozen: PyTree, active: PyTree) -> Loss:
             params = active if frozen is None else combine(active, frozen)
             on_batch = functools.partial(call_loss, self._loss, params)
             if self._microbatches == 1:
                 return on_batch(batch, ctx)
             return in_parts(on_batch, batch, ctx, self._microbatches)
 
-        return with_surrogates_used_once(trace_exact(loss, frozen, active))
+        return trace_as_written(loss, *args)
 
-    def _update(
-        self, state: State, frozen: PyTree, batch: PyTree
-    ) -> tuple[PyTree, PyTree, jax.Array, Loss]:
-        require_differentiable(state.params)
-        ctx = _context(state, training=True)
-        loss, active = gradients.traced_per_device(
-            lambda active: self._trace_loss(frozen, active, batch, ctx), state.params
-        )
-        _require_real(loss.outputs.value)
-        constant = lax.stop_gradient if self._first_order else lambda tree: tree
-
-        def value_fn(params: PyTree) -> jax.Array:
-            params = jax.tree.map(varying_like, params, active)
-            return tuned(lambda loss: loss(constant(frozen), params).value, loss)
-
-        def descend(grads: PyTree, value: jax.Array) -> tuple[PyTree, PyTree]:
-            return self._descend(state, grads, value=value, value_fn=value_fn)
-
-        update = trace(descend, active, loss.outputs.value)
-        may_skip = update.has(Trait.FINITENESS_TEST)
-
-        def differentiate(loss: Program) -> tuple[Loss, PyTree]:
-            gradient = gradients.choose(loss, self._first_order, self._mixed_mode, may_skip)
-            return gradient(loss, frozen, active)
-
-        with savings.noted_step(loss, batch, self._microbatches):
-            result, grads = tuned(differentiate, loss)
-        value = value_fn(constant(active)) if self._first_order else result.value
-        params, opt_state = (with_zeros_kept(update) if may_skip else update)(grads, value)
-        return params, opt_state, state.step + 1, result
-
-    def _descend(self, state: State, grads: PyTree, **extra: Any) -> tuple[PyTree, PyTree]:
-        grads = jax.tree.map(jnp.conj, grads)  # the direction of steepest ascent, if complex
+    def _descend(
+        self, params: PyTree, before: PyTree, grads: PyTree, value: jax.Array, **extra: Any
+    ) -> tuple[PyTree, PyTree]:
+        # The direction of steepest ascent.
+        grads = jax.tree.map(lambda x: x.conj() if x.dtype.kind == "c" else x, grads)
         try:
-            updates, opt_state = self._optimizer.update(
-                grads, state.opt_state, state.params, grad=grads, **extra
-            )
+            changes, after = self._update(grads, before, params, grad=grads, value=value, **extra)
         except (TypeError, ValueError, AttributeError) as error:
             raise ValueError(f"The optimizer's update failed: {error}\n{_OFFERED}") from error
-        if difference := first_difference(state.params, updates, "params", dtypes=False):
+        if difference := first_difference(params, changes, "params", dtypes=False):
             raise ValueError(f"In the optimizer's update, {difference}. {_OFFERED}")
-        return optax.apply_updates(state.params, updates), _keep_dtypes(state.opt_state, opt_state)
+        return optax.apply_updates(params, changes), _keep_dtypes(before, after)
 
 
 _OFFERED = (
@@ -213,9 +175,8 @@ _OFFERED = (
 )
 
 
-def _context(state: State, *, training: bool) -> Context:
-    key = None if state.key is None else jax.random.fold_in(state.key, state.step)
-    return Context(state.step, key, state.model_state, training)
+def _reusable(program: Program) -> Program:
+    return program if is_staging() else with_numbers_hoisted(program)
 
 
 def _adopt(live: PyTree, fresh: PyTree) -> PyTree:

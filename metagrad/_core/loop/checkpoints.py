@@ -25,7 +25,7 @@ from metagrad._jaxpr.program import Program
 from metagrad._jaxpr.recompute import recomputed
 from metagrad._jaxpr.traits import Change
 from metagrad._rules.revolve import binomial_scan, step_evaluations
-from metagrad.config import heeds_cost_options, is_tuning
+from metagrad.config import is_outlining, is_tuning
 
 Checkpoints: TypeAlias = int | Literal["auto", "off"]
 Levels: TypeAlias = tuple[int, ...]
@@ -67,7 +67,7 @@ def choose_schedules(
     checkpoints: Checkpoints, steps: int, state_bytes: int, step: Program, *, may_stop: bool
 ) -> tuple[Schedule, ...]:
     """The schedules that recompute least for this `step`: on a CPU, and on other platforms."""
-    if not heeds_cost_options():
+    if is_outlining():
         return Schedule(), Schedule()
     if not isinstance(checkpoints, str):
         budget = whole_number(checkpoints, "checkpoints", least=None)

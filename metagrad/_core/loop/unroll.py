@@ -1,8 +1,7 @@
 """One differentiable loop over any step function."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from metagrad._checks import PyTree, spell_bytes
-from metagrad._core import savings
 from metagrad._core.loop.checkpoints import Checkpoints, Schedule, checkpointed_scan
 from metagrad._core.loop.feeds import Feed
 from metagrad._core.loop.interception import intercepted
 from metagrad._core.loop.loop import Carry, Leaves, Loop, Step, prepare
 from metagrad._jaxpr.arrays import is_staging
 from metagrad._jaxpr.notes import noted
+from metagrad._jaxpr.program import compiled
 from metagrad._trees import combine
 
 
@@ -56,7 +55,7 @@ def unroll(
     loop, carry = prepare(step, state, feed, checkpoints, truncate, until)
     if not loop.skipped and (answer := intercepted(step, state, feed, until)):
         return answer
-    run = _tuned_run if is_staging() else _compiled_run(jax.tree.structure(loop))
+    run = _tuned_run if is_staging() else compiled(_tuned_run, loop)
     carry, outputs = run(loop, carry, feed.xs)
     fixed = lax.stop_gradient(loop.fixed) if loop.skipped else loop.fixed
     return jax.tree.unflatten(jax.tree.structure(state), combine(carry, fixed)), outputs
@@ -67,10 +66,7 @@ def _tuned_run(loop: Loop, carry: Leaves, xs: PyTree) -> tuple[Leaves, PyTree]:
 
     def run(loop: Loop, schedule: Schedule) -> tuple[Leaves, PyTree]:
         chosen = schedule.describe(loop.tracked, f"states of {spell_bytes(size)}")
-        with (
-            noted(f"unroll of {loop.tracked} steps: {chosen}"),
-            savings.noted_loop(schedule.slots or sum(schedule.levels), size),
-        ):
+        with noted(f"unroll of {loop.tracked} steps: {chosen}"):
             return _run(loop, schedule, carry, xs)
 
     return loop.tuned(run, *loop.schedules)
@@ -89,9 +85,3 @@ def _run(loop: Loop, schedule: Schedule, carry: Leaves, xs: PyTree) -> tuple[Lea
     loop = dataclasses.replace(loop, fixed=lax.stop_gradient(loop.fixed))
     carry, late = scan(loop, carry, late_xs, loop.tracked, schedule)
     return carry, jax.tree.map(lambda *parts: jnp.concatenate(parts), early, late)
-
-
-@functools.lru_cache(maxsize=32)
-def _compiled_run(structure: Hashable) -> Callable[..., Any]:
-    """One jit per distinct loop, so that forgetting a loop frees what was compiled for it."""
-    return jax.jit(functools.partial(_tuned_run))

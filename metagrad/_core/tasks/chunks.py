@@ -16,8 +16,10 @@ from metagrad._jaxpr.memory import allowance
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import Program
 from metagrad._jaxpr.recompute import recomputed
+from metagrad._jaxpr.sources import source_of
 from metagrad._jaxpr.traits import Change
 from metagrad._rules.exact import trace_exact
+from metagrad._rules.obstacles import nonlinear_rule_on_shared
 
 # The shares of the memory that "auto" gives one array of the tasks in hand, and all of them.
 _LARGEST_SHARE, _HELD_SHARE = 1 / 12, 1
@@ -44,7 +46,23 @@ def map_in_chunks(fn: Callable[[PyTree], PyTree], chunk: int | None, tasks: PyTr
             return form.run(in_chunks, program, tasks) if form else in_chunks(program, tasks)
 
     row = row_shapes(tasks)
-    return tuned_tasks(run, trace_exact(fn, row), row, None if chunk else count)
+    program = trace_exact(fn, row)
+    if (chunk or _fitting(program)) < count and (obstacle := why_not_split(program, row)):
+        if chunk:
+            raise ValueError(obstacle)
+        chunk = count
+    return tuned_tasks(run, program, row, None if chunk else count)
+
+
+def why_not_split(program: Program, row: PyTree) -> str | None:
+    """The message for a function whose gradient would change if its tasks ran in parts."""
+    if program.allows(Change.SPLIT_TASKS) or not (rule := nonlinear_rule_on_shared(program, row)):
+        return None
+    return (
+        f"`fn` applies a `custom_vjp` to a value that all tasks share, in {source_of(rule)}. Its "
+        "backward rule is not linear, so with a `chunk` or a `mesh` the gradient would change. "
+        "Apply it before `map_tasks`, or use `hooks.map_grad` to treat each task by itself."
+    )
 
 
 def _fitting(program: Program) -> int:

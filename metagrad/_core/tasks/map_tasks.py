@@ -8,13 +8,13 @@ import jax
 from jax.sharding import Mesh
 
 from metagrad._checks import PyTree, leading_length, require_function, whole_number
-from metagrad._core.tasks.chunks import map_in_chunks
+from metagrad._core.tasks.chunks import map_in_chunks, why_not_split
 from metagrad._core.tasks.devices import Axes, find_cores, find_devices
 from metagrad._core.tasks.ragged import Ragged, join, require_not_nested
 from metagrad._jaxpr.arrays import is_sharded, row_shapes
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import trace
-from metagrad.config import heeds_cost_options
+from metagrad.config import is_outlining
 
 
 def map_tasks(
@@ -52,7 +52,7 @@ def map_tasks(
     if isinstance(chunk, str) and chunk != "auto":
         raise ValueError(f'`chunk` is {chunk!r}. Pass "auto" or a number of tasks.')
     size = None if isinstance(chunk, str) else whole_number(chunk, "chunk", least=1)
-    if not heeds_cost_options():
+    if is_outlining():
         if axis is None and not any(map(is_sharded, jax.tree.leaves(tasks))):
             mesh = None
         size = max(1, count)
@@ -62,5 +62,11 @@ def map_tasks(
         devices = find_cores(tasks, traced)
     if devices is None or not count:
         return map_in_chunks(fn, size, tasks)
+    if (
+        len(devices) > 1
+        and not is_outlining()
+        and (fault := why_not_split(traced(), row_shapes(tasks)))
+    ):
+        raise ValueError(fault)
     with noted(f"map_tasks over {count} tasks: dealt to {len(devices)} devices"):
         return devices.map(functools.partial(map_in_chunks, fn, size), tasks)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Hashable
 from typing import Any
 
@@ -64,6 +65,7 @@ class TorchAdapter:
             tuple(map(_summary, leaves)),
             tuple(value.dtype for value in values.values()),
             ctx.training,
+            _values_read_by(call.method),
         )
         output, changed = interpreter.run(graph, values, inputs, ctx.key)
         after: Any = {self._names[name]: value for name, value in (values | changed).items()}
@@ -77,7 +79,7 @@ class TorchAdapter:
         )
 
     def _export(
-        self, method: Any, structure: Any, summaries: tuple[Any, ...], dtypes: Any, training: bool
+        self, method: Any, structure: Any, summaries: Any, dtypes: Any, training: bool, _: Hashable
     ) -> export.Graph:
         dtype_of = dict(zip(self._names, dtypes, strict=True))
         module = tensors.copy_with(
@@ -104,6 +106,17 @@ class TorchAdapter:
             return dataclasses.replace(call, method=method)(module)  # `__call__` runs the hooks
 
         return export.graph_of(module, run, [x for kind, x in summaries if kind is jax.Array])
+
+
+def _values_read_by(method: Any) -> Hashable:
+    """An export holds the numbers and tensors that a user's function read at the time."""
+    if not inspect.isfunction(method):
+        return None
+    found = inspect.getclosurevars(method)
+    leaves = jax.tree.leaves([*found.nonlocals.values(), *found.globals.values()])
+    arrays = (x.detach().double().cpu() if isinstance(x, torch.Tensor) else x for x in leaves)
+    kinds = int, float, str, np.ndarray, np.generic, torch.Tensor
+    return tuple(hash(np.asarray(x).tobytes()) for x in arrays if isinstance(x, kinds))
 
 
 def _as_array(leaf: Any) -> Any:

@@ -1,0 +1,87 @@
+"""The compiled part of a Learner. It gets the user's functions as traces, and is found by them."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+from jax import lax
+
+from metagrad import optim
+from metagrad._checks import PyTree
+from metagrad._core.learner import gradients
+from metagrad._core.state import Context, Info, Loss
+from metagrad._cpu.tuning import tuned
+from metagrad._jaxpr.arrays import varying_like
+from metagrad._jaxpr.program import Program, compiled
+from metagrad._jaxpr.traits import Trait
+from metagrad._rules.exact import made_exact
+from metagrad._rules.skipped import with_zeros_kept
+from metagrad._rules.surrogates import with_surrogates_used_once
+from metagrad.config import is_outlining
+
+
+class Options(NamedTuple):
+    """How the inner gradient is taken."""
+
+    first_order: bool
+    mixed_mode: gradients.MixedMode
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """`loss(ctx, batch, frozen, active)` as the user wrote it, with those arguments."""
+
+    loss: Program
+    ctx: Context  # with the state's key, and not yet the step's
+    batch: PyTree
+    frozen: PyTree
+    active: PyTree
+    options: Options = dataclasses.field(metadata={"static": True})
+
+    def step(self, update: Program, *state: PyTree) -> tuple[PyTree, PyTree, jax.Array, Loss]:
+        """What `update(*state, grads, value)` gives, the next step's number, and the loss."""
+        return compiled(_step, (self.loss, update))(self, update, *state)
+
+    def measure(self) -> Info:
+        """The loss alone."""
+        return compiled(_measure, self.loss)(self)
+
+    def value(self, active: PyTree) -> jax.Array:
+        """The loss at other parameters, as an optimizer sees it."""
+        frozen = lax.stop_gradient(self.frozen) if self.options.first_order else self.frozen
+        active = jax.tree.map(varying_like, active, self.active)
+        return tuned(lambda loss: loss(frozen, active).value, self.exact())
+
+    def exact(self) -> Program:
+        """The loss of `frozen` and `active`, with the derivatives that training needs."""
+        ctx, loss = self.ctx, self.loss
+        if ctx.key is not None:
+            ctx = ctx.replace(key=jax.random.fold_in(ctx.key, ctx.step))
+        loss = loss if is_outlining() else with_surrogates_used_once(made_exact(loss))
+        return loss.given(ctx, self.batch)
+
+
+def _measure(problem: Problem) -> Info:
+    loss = gradients.for_evaluation(problem.exact(), problem.options.mixed_mode)
+    result = tuned(lambda loss: loss(None, problem.active), loss)
+    return Info(result.value, result.aux)
+
+
+def _step(
+    problem: Problem, update: Program, params: PyTree, opt_state: PyTree
+) -> tuple[PyTree, PyTree, jax.Array, Loss]:
+    update = optim.made_safe(update, opt_state)
+    may_skip = update.has(Trait.FINITENESS_TEST) and not is_outlining()
+
+    def differentiate(loss: Program) -> tuple[Loss, PyTree]:
+        gradient = gradients.choose(loss, *problem.options, may_skip)
+        return gradient(loss, problem.frozen, problem.active)
+
+    result, grads = tuned(differentiate, problem.exact())
+    value = result.value
+    if problem.options.first_order:
+        value = problem.value(lax.stop_gradient(problem.active))
+    update = with_zeros_kept(update) if may_skip else update
+    params, opt_state = update(params, opt_state, grads, value)
+    return params, opt_state, problem.ctx.step + 1, result

@@ -1,0 +1,1 @@
+"""Loops that are driven from the host, and can resume."""

@@ -1,0 +1,1 @@
+"""`fit`, and the state that it saves."""

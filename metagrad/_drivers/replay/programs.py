@@ -1,0 +1,257 @@
+"""The compiled pieces of a replay: one step forward, the measurement, and one step back.
+
+A state is a flat list: the `shared` values, which no step changes, and then the carry, whose keys
+are plain integers. A cotangent is a dict by position in that list, with a row per measurement.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from metagrad._checks import PyTree
+from metagrad._cpu.tuning import tuned
+from metagrad._drivers.replay.pieces import Pieces, live_positions
+from metagrad._jaxpr.arrays import Arrays, row_at, zeros_of
+from metagrad._jaxpr.costs import is_long_sum
+from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.recompute import recomputed
+from metagrad._jaxpr.slopes import Sparse, near, pull
+from metagrad._jaxpr.traits import Trait
+from metagrad._store import records
+from metagrad._store.arrays import digest
+
+# A GPU otherwise adds in any order, as in an embedding's gradient, and no state would come twice.
+_REPEATABLE: Any = {"xla_gpu_deterministic_ops": True}
+
+
+class Programs:
+    """The pieces of a run, compiled for groups of measurements."""
+
+    def __init__(self, pieces: Pieces, meta: PyTree, queries: PyTree) -> None:
+        self.pieces, self._meta, self._queries = pieces, meta, queries
+        self.shared, carry = self._begin()
+        self._place(carry)
+        self.shape = pieces.measure.outputs.shape
+        if queries is not None:
+            self.shape = (len(jax.tree.leaves(queries)[0]),)
+        self.live = live_positions(pieces, meta)
+        self._digest: Any = None
+        self.meta_bytes = records.size(list(map(jax.typeof, jax.tree.leaves(meta))))
+        self.group = 0
+        self._spare: Sparse = {}
+
+    def start(self) -> Arrays:
+        """The first carry. It is made again when needed, and so takes no room."""
+        carry = self._begin()[1]
+        return [jax.device_put(x, like.sharding) for x, like in _zip(carry, self.carry_types)]
+
+    def digest(self, carry: Arrays) -> jax.Array:
+        """A number that changes with any bit of `carry`."""
+        self._digest = self._digest or jax.jit(digest).lower(self.carry_types).compile()
+        return self._digest(carry)
+
+    def compile_advance(self, x: PyTree) -> None:
+        """Compile the step for rows like `x`, with the carry placed as the step leaves it."""
+        step, first = self.pieces.step, self._begin()
+        self._advance = jax.jit(_advance).lower(step, *first, x).compile(_REPEATABLE)
+        self._place(self._advance.out_info)
+        if len(self._everywhere.device_set) > 1:
+            settled = jax.jit(_advance, out_shardings=_shardings(self.carry_types))
+            self._advance = settled.lower(step, self.shared, self.carry_types, x).compile(
+                _REPEATABLE
+            )
+
+    def advance(self, carry: Arrays, x: PyTree) -> Arrays:
+        """The next carry."""
+        self._spare = {}  # which makes room for it
+        return self._advance(self.pieces.step, self.shared, carry, x)
+
+    def compile_group(self, size: int, x: PyTree, *, has_steps: bool) -> int:
+        """Compile for `size` measurements at once, and return the bytes that they need."""
+        self.group = size
+        seed = jax.jit(functools.partial(_seed, self.live, self._queries is None))
+        state = self.shared, self.carry_types
+        self._seed = seed.lower(self.pieces.measure, *state, self._picks(0)).compile()
+        self.value_type, self.cotangent_types = jax.tree.map(_type_of, self._seed.out_info)
+        compiled = [self._seed]
+        if has_steps:
+            placed = _shardings(self.cotangent_types)
+            retreat = jax.jit(_retreat, donate_argnums=5, keep_unused=True, out_shardings=placed)
+            pair = [self.cotangent_types] * 2
+            arguments = self.pieces.step, *state, x, *pair, self._filled(0)
+            self._retreat = retreat.lower(*arguments).compile()
+            compiled.append(self._retreat)
+        memories = [program.memory_analysis() for program in compiled]
+        temporary = max((memory.temp_size_in_bytes for memory in memories if memory), default=0)
+        return temporary + 2 * size * self.cotangent_bytes()
+
+    def cotangent_bytes(self) -> int:
+        """The size of one measurement's cotangent."""
+        types = [*self.shared, *self.carry_types]
+        return sum(types[i].size * types[i].dtype.itemsize for i in self.live)
+
+    def seed(self, carry: Arrays, group: int) -> tuple[jax.Array, Sparse]:
+        """The values of a group's measurements on the last carry, and their cotangent."""
+        self._spare = {}
+        return self._seed(self.pieces.measure, self.shared, carry, self._picks(group))
+
+    def retreat(self, carry: Arrays, x: PyTree, cotangent: Sparse, group: int) -> Sparse:
+        """A group's cotangent at `carry`, from the one a step later, which is used up."""
+        spare, self._spare = self._spare or _blank(self.cotangent_types), cotangent
+        state = self.shared, carry
+        return self._retreat(self.pieces.step, *state, x, cotangent, spare, self._filled(group))
+
+    def finish(self, cotangent: Sparse) -> Arrays:
+        """The leaves of a group's gradient, from its cotangent at the first carry."""
+        return _finish(self.pieces.begin, jax.tree.leaves(self._meta), cotangent)
+
+    def _begin(self) -> tuple[Arrays, Arrays]:
+        # What is only handed on, such as a frozen model, is not copied.
+        begin, count = self.pieces.begin, len(self.pieces.begin.outputs[0])
+        inputs, sources = begin.inputs(self._meta), begin.code.sources
+        made = iter(_computed_outputs(begin, self._meta))
+        leaves = [next(made) if i is None else jnp.asarray(inputs[i]) for i in sources]
+        return leaves[:count], leaves[count:]
+
+    def _place(self, carry: Arrays) -> None:
+        """Note how `carry` lies. If the run uses a mesh, what is on one device goes to all."""
+        shardings = _shardings([*carry, *self.shared]) or [jnp.zeros(()).sharding]
+        widest = self._everywhere = max(shardings, key=lambda sharding: len(sharding.device_set))
+        if isinstance(widest, NamedSharding):
+            self._everywhere = NamedSharding(widest.mesh, PartitionSpec())
+
+        def spread(leaf: Any) -> Any:
+            return (
+                leaf.sharding if leaf.sharding.device_set == widest.device_set else self._everywhere
+            )
+
+        self.shared = [jax.device_put(leaf, spread(leaf)) for leaf in self.shared]
+        self.carry_types = [_type_of(leaf).update(sharding=spread(leaf)) for leaf in carry]
+
+    def _filled(self, group: int) -> np.int32 | None:
+        """How many rows of a group are measurements, or None if every group is full."""
+        count = math.prod(self.shape)
+        return np.int32(min(self.group, count - group * self.group)) if count % self.group else None
+
+    def _picks(self, group: int) -> PyTree:
+        # The last measurement is repeated to fill the last group.
+        rows = np.minimum(group * self.group + np.arange(self.group), math.prod(self.shape) - 1)
+        return rows if self._queries is None else jax.tree.map(lambda x: x[rows], self._queries)
+
+
+# An unused input may be what names the mesh.
+@functools.partial(jax.jit, keep_unused=True, compiler_options=_REPEATABLE)
+def _computed_outputs(begin: Program, meta: PyTree) -> Arrays:
+    pairs = zip(jax.tree.leaves(begin(meta)), begin.code.sources, strict=True)
+    return [leaf for leaf, source in pairs if source is None]
+
+
+def _advance(step: Program, shared: Arrays, carry: Arrays, x: PyTree) -> Arrays:
+    return tuned(lambda step: step(shared, carry, x), step)
+
+
+def _seed(
+    live: list[int], is_vector: bool, measure: Program, shared: Arrays, carry: Arrays, picks: PyTree
+) -> tuple[jax.Array, Sparse]:
+    state = [*shared, *carry]
+    point = {i: state[i] for i in live}
+
+    def on_query(query: PyTree) -> tuple[jax.Array, Sparse]:
+        return jax.value_and_grad(near(lambda state: measure(state, query), state))(point)
+
+    if not is_vector:
+        return _map(on_query, picks)
+    values, pullback = jax.vjp(near(lambda state: measure(state).reshape(-1), state), point)
+    chosen = jax.nn.one_hot(picks, len(values), dtype=values.dtype)
+    return values[picks], _map(pullback, chosen)[0]
+
+
+def _retreat(
+    step: Program,
+    shared: Arrays,
+    carry: Arrays,
+    x: PyTree,
+    cotangent: Sparse,
+    spare: Sparse,
+    filled: jax.Array | None,
+) -> Sparse:
+    """The result is written over `spare`. Over `cotangent`, XLA would first copy that."""
+    state = [*shared, *carry]
+
+    def run(step: Program) -> Sparse:
+        def following(state: Arrays) -> Sparse:
+            # The shared values are handed on too, so that their cotangents add up.
+            leaves = [*state[: len(shared)], *step(state, x)]
+            return {i: leaves[i] for i in cotangent}
+
+        forward = near(following, state)
+        # A policy would overrule the step's own checkpoints.
+        if any(len(rows) > 1 for rows in cotangent.values()) and not step.has(Trait.CHECKPOINT):
+            sizes = frozenset(leaf.size for leaf in carry)
+            policy = functools.partial(_is_worth_keeping, sizes)
+            forward = recomputed(forward, prevent_cse=False, policy=policy)
+        _, pullback = jax.vjp(forward, {i: state[i] for i in cotangent})
+        return _map_into(spare, lambda row: pullback(row)[0], cotangent, filled)
+
+    return tuned(run, step) if cotangent else {}
+
+
+def _is_worth_keeping(sizes: frozenset[int], primitive: Any, /, *avals: Any, **params: Any) -> bool:
+    """A group shares all of a step but the optimizer's arithmetic, which would take many states."""
+    found = {aval.size for aval in avals} - {1}
+    is_entry_by_entry = len(found) == 1 and not is_long_sum(primitive, *avals, **params)
+    return not (is_entry_by_entry and found <= sizes) or primitive.name == "add_any"
+
+
+@jax.jit
+def _finish(begin: Program, meta: Arrays, cotangent: Sparse) -> Arrays:
+    def one(row: Sparse) -> Arrays:
+        found = pull(lambda meta: jax.tree.leaves(begin(meta)), meta, range(len(meta)), row)[1]
+        return [found[i] for i in range(len(meta))]
+
+    return jax.vmap(one)(cotangent) if cotangent else [x[None] for x in zeros_of(list(meta))]
+
+
+def _map(fn: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
+    """`fn` on each row, with no loop or extra axis for a single one."""
+    if len(jax.tree.leaves(rows)[0]) > 1:
+        return lax.map(fn, rows)
+    return jax.tree.map(lambda y: y[None], fn(jax.tree.map(lambda x: x[0], rows)))
+
+
+def _map_into(spare: PyTree, fn: Callable[[PyTree], PyTree], rows: PyTree, stop: Any) -> PyTree:
+    """`_map` up to `stop`, over `spare`. On a CPU, `vmap` is three times slower for large rows."""
+
+    def write(row: jax.Array, results: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda x, y: lax.dynamic_update_index_in_dim(x, y, row, 0),
+            results,
+            fn(row_at(rows, row)),
+        )
+
+    count = len(jax.tree.leaves(rows)[0])
+    if count == 1:
+        return _map(fn, rows)
+    return lax.fori_loop(0, count if stop is None else stop, write, spare)
+
+
+def _blank(types: Sparse) -> Sparse:
+    return {i: jnp.empty(like.shape, like.dtype, device=like.sharding) for i, like in types.items()}
+
+
+def _type_of(leaf: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+
+
+def _shardings(types: PyTree) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.sharding, types)
+
+
+_zip = functools.partial(zip, strict=True)

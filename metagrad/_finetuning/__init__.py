@@ -1,0 +1,1 @@
+"""A Hugging Face model and rows of text, as a training."""

@@ -1,1 +1,0 @@
-"""Training driven from the host: progress, callbacks, saving and resuming."""

@@ -1,0 +1,144 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from metagrad.attribution._pretrained import Encoder
+
+from metagrad import attribution, data
+from metagrad._finetuning import _head
+from metagrad._finetuning.recipe import Recipe
+from tests.support import assert_close
+
+pytestmark = pytest.mark.usefixtures("float32")
+
+TEXTS = data.Texts(["the cat runs", "", "a saw", "owl runs runs runs runs"], ["x", "", "y", "x"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["language", "encoder"])
+def test_the_loss_is_pytorchs_and_the_tokens_scores_add_up(kind, tiny_models, tmp_path):
+    import torch
+
+    job = attribution.Finetuning(tiny_models[kind], TEXTS, lora=2, max_length=4, rate=0.03)
+    rows = job.encode(TEXTS)
+    assert (job.shape, job.settings["cut"], job.settings["empty"]) == ((4, 4), 1, 1)
+    assert job.tokens(3) == ["owl", " runs", " runs", " runs", " runs"]
+
+    def measure(weights):
+        params = job.train(weights)
+        return job.loss(params, jax.tree.map(lambda x: x[2], rows)), params
+
+    by_token, params = jax.jit(jax.grad(measure, has_aux=True))(jnp.ones(job.shape))
+    by_row = jax.jit(jax.jacfwd(lambda weights: measure(weights)[0]))(jnp.ones(4))
+    assert_close(by_token.sum(1), by_row, 1e-3, 1e-6)
+    assert_close(by_token != 0, rows["mask"])
+    assert by_row[2] < 0  # a row helps itself
+
+    ids = torch.tensor(rows["ids"][2:3, : 3 if kind == "language" else 2]).long()
+    labels = ids if kind == "language" else torch.tensor([job.classes.index("y")])
+    merged = job.merge(params)
+    merged.save_pretrained(tmp_path)  # an output layer that has left the embedding must stay so
+    expected = type(merged).from_pretrained(tmp_path)(ids, labels=labels).loss.item()
+    after = job.losses(params, rows)
+    assert_close(after[2], expected, 1e-4)
+    assert after.sum() < job.losses(job.start, rows).sum()
+
+
+@pytest.mark.parametrize("rows", [1, 7, 100, 1000, 100_000])
+def test_the_default_recipe_takes_enough_steps_and_each_row_once_per_epoch(rows):
+    recipe = Recipe.choose(rows, 10**8, None, None, 0.1)
+    order = recipe.order(np.arange(rows), 0)
+    assert recipe.steps == len(order) >= (15 if rows >= 100 else 8)
+    assert recipe.batch_size <= 256
+    assert order.shape[1] % recipe.microbatches == 0
+    assert (np.bincount(order[order >= 0]) == recipe.epochs).all()
+    assert (order >= 0).any(1).all()
+
+
+@pytest.mark.slow
+def test_a_new_heads_logits_are_centred_across_microbatches(tiny_models, monkeypatch):
+    texts = data.Texts(["the cat", "a dog", "a saw", "owl runs", "the fox"], [*"xxyxx"])
+
+    def losses():
+        job = attribution.Finetuning(tiny_models["encoder"], texts, lora=2, rate=0.01)
+        return job.settings["microbatches"], job.losses(job.train(jnp.ones(5)), job.encode(texts))
+
+    one, whole = losses()
+    monkeypatch.setattr("metagrad._finetuning.recipe._CPU_PART_BYTES", 15_000)
+    several, in_parts = losses()
+    assert (one, several) == (1, 3)
+    assert_close(in_parts, whole, 1e-3)
+    margins = -np.log(np.expm1(whole)) * [1, 1, -1, 1, 1]
+    assert_close(margins.mean(), np.log((4 + 1) / (1 + 1)), 1e-3)
+
+
+@pytest.mark.parametrize(("classes", "size"), [(2, 1e-3), (5, 30.0)])
+def test_a_heads_curvature_is_that_of_its_centred_loss(classes, size):
+    torch = pytest.importorskip("torch", reason="needs the `torch` extra")
+    x = size * np.random.default_rng(0).normal(9, [3, 1, 1], (40, 3)).astype(np.float32)
+
+    class Model(torch.nn.Linear):
+        def __call__(self, input_ids, attention_mask):
+            return super().__call__(torch.tensor(x)[input_ids])
+
+    def loss(weights):
+        logits = (x - x.mean(0)) @ weights.reshape(3, classes)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, np.zeros(40, int)).mean()
+
+    steepest = np.linalg.eigvalsh(jax.jit(jax.hessian(loss))(jnp.zeros(3 * classes)))[-1]
+    found = _head.curvature(Model(3, classes), np.arange(40), np.ones(40), 10**6)
+    assert found == pytest.approx(steepest, rel=0.05)  # it keeps two digits
+
+
+def saved(folder, name, head, tokenizer_from, **options):
+    import transformers as hf
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 14}
+    config = getattr(hf, f"{name}Config")(**sizes | {"num_hidden_layers": 1} | options)
+    model = getattr(hf, name + head)(config)
+    model.save_pretrained(folder)
+    hf.AutoTokenizer.from_pretrained(tokenizer_from).save_pretrained(folder)
+    return model
+
+
+SPECIAL = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "head", "options"),
+    [
+        ("ModernBert", "ForMaskedLM", {"classifier_pooling": "mean", **SPECIAL}),
+        ("Roberta", "ForMaskedLM", {"max_position_embeddings": 6}),
+        ("Mixtral", "ForCausalLM", {"num_local_experts": 2, "num_key_value_heads": 1}),
+    ],
+)
+def test_other_models_learn_from_empty_and_long_rows(name, head, options, tiny_models, tmp_path):
+    saved(tmp_path, name, head, tiny_models["language"], **options)
+    job = attribution.Finetuning(tmp_path, TEXTS, lora=1, rate=0.01)  # below the classes' count
+    ends, rows = (job.start, job.train(jnp.ones(4))), job.encode(TEXTS)
+    before, after = (np.asarray(job.losses(params, rows)) for params in ends)
+    assert after[[0, 2, 3]].sum() < before[[0, 2, 3]].sum()
+    assert np.isfinite(after).all()
+
+
+def test_a_head_is_kept_only_for_its_own_classes(tiny_models, tmp_path):
+    names = {"id2label": {0: "NO", 1: "YES"}}
+    model = saved(tmp_path, "Bert", "ForSequenceClassification", tiny_models["language"], **names)
+    for labels, numbers, is_kept in [
+        (["yes", "No"], [1, 0], True),
+        (["1.0", "0"], [1, 0], True),
+        (["1", "2.0"], [0, 1], False),
+    ]:
+        texts = data.Texts(["a cat", "a saw"], labels)
+        job = attribution.Finetuning(tmp_path, texts)
+        assert job.encode(texts)["label"].tolist() == numbers
+        assert job.merge(job.start).classifier.weight.equal(model.classifier.weight) == is_kept
+    with pytest.raises(ValueError, match="'0', which is not one of"):
+        job.encode(data.Texts(["a cat"], ["0"]))
+
+
+def test_a_tokenizer_without_offsets_still_gives_pieces():
+    hf = pytest.importorskip("transformers", reason="needs the `torch` extra")
+    assert Encoder(hf.ByT5Tokenizer(), None, 8, False).pieces("a cat") == [*"a cat", ""]

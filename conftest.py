@@ -29,12 +29,18 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ["XLA_FLAGS"] = f"{cheap} {os.environ.get('XLA_FLAGS', '')}"
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
     if config.getoption("--thin"):
-        cases = collections.defaultdict(list)
-        for item in items:
-            cases[item.nodeid.partition("[")[0]].append(item)
         items[:] = [item for of_test in cases.values() for item in of_test[::3]]
+        return
+    for of_test in cases.values():
+        for number, item in enumerate(of_test):
+            if number % 6 and item.get_closest_marker("costly"):
+                item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", autouse=True)

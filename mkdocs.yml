@@ -34,6 +34,7 @@ nav:
       - attribution.md
       - memory.md
       - replay.md
+      - resuming.md
       - choosing.md
       - optimizers.md
       - scaling.md

@@ -15,7 +15,6 @@ from metagrad._cpu.loops import Room
 from metagrad._drivers.fit import blocks
 from metagrad._jaxpr import memory
 from metagrad._jaxpr.notes import noted, read_notes
-from metagrad._rules import alarm
 from tests.support import assert_close, python_loop
 
 on_each = pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -113,7 +112,7 @@ def test_tasks_leave_room_for_their_checkpoints(platform, monkeypatch, float32):
 @on_each
 def test_fit_writes_over_its_state_in_loops_of_known_length(platform):
     run = blocks.Blocks(lambda w, x: (w + x, x), np.ones(3), mg.repeat(1.0, 99), is_saved=False)
-    traced = run._compiled.trace(run._loop, run.initial, None, 0, 0)
+    traced = run._compiled.trace(run.capacity, run._loop, run.initial, None, 0, 0)
     text, on_cpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in (platform, "cpu"))
     assert re.search(r"tensor<3xf64> \{(tf.aliasing_output|jax.buffer_donor)", text)
     assert (text.count("stablehlo.while"), on_cpu.count("stablehlo.while")) == (3, 1)
@@ -163,7 +162,7 @@ def test_a_residual_that_stalls_on_rounding_says_so(float32):
 
 
 def test_the_warning_needs_no_cpu_device(monkeypatch):
-    monkeypatch.setattr(alarm, "_has_cpu", lambda: False)
+    monkeypatch.setattr("metagrad._rules.host._has_cpu", lambda: False)
     gradient = jax.jit(jax.vmap(jax.grad(lambda x: minimum(x, mg.solvers.cg(max_steps=1)))))
     xs = jnp.diag(jnp.array([1.0, 2.0, 4.0]))[None]
     assert "host_call" in str(gradient.trace(xs).jaxpr)

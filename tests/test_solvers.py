@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -75,20 +77,23 @@ def test_neumann_sums_exactly_its_terms():
 
 
 @pytest.mark.parametrize(
-    ("solver", "eigenvalues", "remedy"),
+    ("make", "options", "eigenvalues", "remedy"),
     [
-        (solvers.cg(2), [1, 5, 25, 125], "max_steps"),
-        (solvers.minres(2), [1, -5, 25, 125], "max_steps"),
-        (solvers.neumann(20, step_size=1.0), [1, 1, 1, 3], "lower `step_size`"),
-        (solvers.neumann(2, step_size=0.1, rtol=1e-3), [1, 1, 1, 3], "raise `steps`"),
-        (solvers.dense(), [0, 1, 2, 3], "singular"),
-        (solvers.cg(rtol=1e-30), [1, 5, 25, 125], "loosen `rtol`"),
+        (partial(solvers.cg, 2), {}, [1, 5, 25, 125], "max_steps"),
+        (partial(solvers.minres, 2), {}, [1, -5, 25, 125], "max_steps"),
+        (partial(solvers.neumann, 20, step_size=1.0), {}, [1, 1, 1, 3], "lower `step_size`"),
+        (partial(solvers.neumann, 2, step_size=0.1), {"rtol": 1e-3}, [1, 1, 1, 3], "raise `steps`"),
+        (solvers.dense, {}, [0, 1, 2, 3], "singular"),
+        (solvers.cg, {"rtol": 1e-30}, [1, 5, 25, 125], "loosen `rtol`"),
     ],
 )
-def test_a_miss_warns_with_the_residual_and_the_remedy(solver, eigenvalues, remedy):
+def test_a_miss_is_nan_and_warns_with_the_residual_and_the_remedy(
+    make, options, eigenvalues, remedy
+):
     matrix, b = system(eigenvalues)
     with pytest.warns(solvers.ConvergenceWarning, match=remedy) as caught:
-        x = compiled(solver)(matrix, b)
+        assert np.isnan(compiled(make(**options))(matrix, b)).all()
+    x = compiled(make(rtol=None))(matrix, b)
     reported = float(str(caught[0].message).split("residual of ")[1].split(",")[0])
     if remedy not in ("singular", "loosen `rtol`"):  # there, the residual is all rounding
         assert reported == pytest.approx(np.linalg.norm(matrix @ x - b) / np.linalg.norm(b), 0.05)

@@ -167,6 +167,8 @@ def measure(estimator: Estimator, repeats: int) -> tuple[np.ndarray, float, int,
 def relative_error(estimates: np.ndarray, reference: np.ndarray) -> str:
     errors = np.linalg.norm(estimates - reference, axis=1) / np.linalg.norm(reference)
     error = np.median(errors)
+    if np.isnan(error):
+        return "NaN"
     return f"{error:.2f}" if 0.01 <= error < 100 else f"{error:.0e}"
 
 

@@ -13,7 +13,7 @@ import metagrad as mg
 from benchmarks.timing import interleaved, seconds
 
 
-def loss(layers: list[jax.Array], x: jax.Array, ctx: mg.Context) -> jax.Array:
+def loss(layers: list[jax.Array], x: jax.Array, ctx: mg.Context | None) -> jax.Array:
     return jnp.square(jnp.tanh(x @ layers[0]) @ layers[1] - x).mean()
 
 
@@ -65,6 +65,26 @@ def report_eager_steps(steps: int, rounds: int) -> None:
     )
 
 
+def report_eager_against_jax(rounds: int) -> None:
+    layers, x = problem(32)
+    adam = optax.adam(1e-3)
+    kept = mg.Learner(loss, adam)
+    state = kept.init(layers)
+
+    def by_hand() -> object:
+        updates, moments = adam.update(jax.grad(loss)(layers, x, None), state.opt_state)
+        return jax.block_until_ready((optax.apply_updates(layers, updates), moments))
+
+    def anew() -> object:
+        learner = mg.Learner(lambda *args: loss(*args), optax.adam(1e-3))
+        return jax.block_until_ready(learner.step(state, x))
+
+    runs = {"by hand": by_hand, "kept": lambda: jax.block_until_ready(kept.step(state, x))}
+    interleaved(runs := runs | {"made anew": anew}, 1)
+    times = ", ".join(f"{name} {1e3 * t:.2f} ms" for name, t in interleaved(runs, rounds).items())
+    print(f"An eager step, by `jax.grad` and optax or by a Learner: {times}.")
+
+
 def report_fit(steps: int, rounds: int) -> None:
     learner, (layers, x) = mg.Learner(loss, optax.adam(1e-3)), problem(128)
     start = learner.init(layers)
@@ -88,7 +108,8 @@ def main() -> None:
     else:
         report_unrolls(7, (500, 5000, 50_000, 1_000_000), 3)
         report_unrolls(64, (50, 500, 5000), 7)
-    report_eager_steps(*(20, 2) if quick else (2000, 15))
+    report_eager_steps(*(20, 2) if quick else (2000, 3))
+    report_eager_against_jax(1 if quick else 7)
     report_fit(*(20, 1) if quick else (4000, 5))
 
 

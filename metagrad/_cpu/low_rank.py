@@ -142,7 +142,7 @@ def _sum(equation: JaxprEqn, left: Any, right: Any) -> LowRank:
         raise _NeedsKernel
     if equation.primitive is lax.sub_p:
         right = _scaled(right, jnp.negative) if isinstance(right, LowRank) else -right
-    bases = [x.base if isinstance(x, LowRank) else x for x in (left, right)]
+    bases: list[Any] = [x.base if isinstance(x, LowRank) else x for x in (left, right)]
     pairs = [
         [(x.first, x.last)[i] for i in x.axes] for x in (left, right) if isinstance(x, LowRank)
     ]
@@ -150,4 +150,4 @@ def _sum(equation: JaxprEqn, left: Any, right: Any) -> LowRank:
     if rows.size + columns.size > rows.shape[1] * columns.shape[1]:  # as momentum soon makes them
         raise _NeedsKernel
     bases = [base for base in bases if base is not None]
-    return LowRank(functools.reduce(jnp.add, bases) if bases else None, rows, columns, (0, 1))
+    return LowRank(sum(bases[1:], bases[0]) if bases else None, rows, columns, (0, 1))

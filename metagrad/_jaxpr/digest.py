@@ -19,6 +19,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
 from metagrad._jaxpr import equations
+from metagrad._jaxpr.sources import is_jax_function
 
 _DEEPEST_RULE = 4  # a rule within n others decides only derivatives of an order above n
 # These change how a result is reached, and by no more than rounding what it is.
@@ -153,6 +154,7 @@ class Digest(_Reader):
         self.first_use: dict[tuple[str, str], JaxprEqn | None] = {}
         self.calls_host, self._depth, self._effects = False, 0, ""
         self._names: dict[int, str] = {}
+        self._call: JaxprEqn | None = None  # of one of JAX's functions, which stands for its body
         arguments = enumerate(jaxpr.invars[len(closure) :])
         inputs = [*map(_Same, closure), *(self.name(i, _type(x.aval)) for i, x in arguments)]
         outputs = [self._used(x, None) for x in self.read(jaxpr, inputs)]
@@ -165,7 +167,7 @@ class Digest(_Reader):
         if aval.shape or isinstance(value, jax.Array | jax.Ref):
             return _Same(value)
         number = str(np.asarray(value, aval.dtype)[()])
-        self.first_use.setdefault(("numbers", number), reader)
+        self.first_use.setdefault(("numbers", number), self._call or reader)
         return f"{aval.dtype} {number}"
 
     def _used(self, operand: Any, reader: JaxprEqn | None) -> str:
@@ -174,13 +176,16 @@ class Digest(_Reader):
             return operand
         name = self._names.setdefault(id(operand.value), f"array {len(self._names)}")
         self.arrays[name] = operand.value
-        self.first_use.setdefault(("arrays", name), reader)
+        self.first_use.setdefault(("arrays", name), self._call or reader)
         return name
 
     def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         primitive, params = equation.primitive, equation.params
         if (body := equations.called(equation)) is not None:
-            return self.read(body, operands)
+            outer = self._call
+            self._call = outer or (equation if is_jax_function(equation) else None)
+            outputs, self._call = self.read(body, operands), outer
+            return outputs
         results = [_type(var.aval) for var in equation.outvars]
         is_cast = primitive is primitives.convert_element_type_p
         if primitive.name in _MERE_PLACEMENTS or (
@@ -206,7 +211,7 @@ class Digest(_Reader):
         else:
             parts = self._part(params)
         name = self.name(kind, parts, [self._used(x, equation) for x in operands], results)
-        self.first_use.setdefault(("operations", kind), equation)
+        self.first_use.setdefault(("operations", kind), self._call or equation)
         if equation.effects and not results:
             self._effects = self.name(self._effects, name)
         return [f"{name} {i}" for i in range(len(results))]

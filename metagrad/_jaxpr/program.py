@@ -21,6 +21,7 @@ class Code:
     def __init__(self, jaxpr: Jaxpr, outputs: PyTree) -> None:
         self.jaxpr = jaxpr
         self.outputs = outputs  # a tree of ShapeDtypeStruct
+        self._key: Hashable = None
 
     def __call__(self, inputs: Sequence[Any]) -> list[jax.Array]:
         """The leaves of the result, from the closure followed by the leaves of the arguments."""
@@ -36,15 +37,17 @@ class Code:
         """For each output leaf, the input that it merely hands on, if any."""
         return [_source(self.jaxpr, position) for position in range(len(self.jaxpr.outvars))]
 
-    @functools.cached_property
-    def _key(self) -> Hashable:
-        return key_of(self.jaxpr), jax.tree.structure(self.outputs)
+    def key(self) -> Hashable:
+        """Stands for what it computes, by its custom rules as they read at the first call."""
+        self._key = self._key or (key_of(self.jaxpr), jax.tree.structure(self.outputs))
+        return self._key
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Code) and self._key == other._key
+        # JAX compares a tree with an older one unhashed, and by then a rule may read other values.
+        return self is other or (self._key is not None and self._key == getattr(other, "_key", 0))
 
     def __hash__(self) -> int:
-        return hash(self._key)
+        return hash(self.key())
 
 
 @jax.tree_util.register_dataclass
@@ -147,11 +150,12 @@ def compiled(fn: Callable[..., Any], programs: PyTree, **options: Any) -> Any:
 
     `fn` reads nothing but its arguments, so that no value in it can go stale.
     """
-    return _jitted(fn, jax.tree.structure(programs), **options)
+    found = jax.tree.leaves(programs, lambda node: isinstance(node, Program))
+    return _jitted(fn, tuple(x.code for x in found if isinstance(x, Program)), **options)
 
 
 @functools.lru_cache(maxsize=64)
-def _jitted(fn: Callable[..., Any], structure: Hashable, **options: Any) -> Any:
+def _jitted(fn: Callable[..., Any], codes: tuple[Code, ...], **options: Any) -> Any:
     return jax.jit(functools.partial(fn), **options)
 
 

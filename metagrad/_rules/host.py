@@ -38,11 +38,15 @@ def _lowering(ctx: Any, *arrays: Any, receiver: Callable[..., None], if_any: boo
             jax.debug.callback(deliver, *arrays)
         return []
 
-    # JAX's own callbacks need a CPU device, which `JAX_PLATFORMS=cuda` leaves out.
-    if if_any or "cpu" in (jax.config.values["jax_platforms"] or "cpu"):
+    if if_any or _has_cpu():
         return mlir.lower_fun(call)(ctx, *arrays)
     types = ctx.avals_in, ctx.avals_out
     return mlir.emit_python_callback(ctx, deliver, None, arrays, *types, has_side_effect=True)[0]
+
+
+def _has_cpu() -> bool:
+    """JAX's own callbacks need a CPU device, which `JAX_PLATFORMS=cuda` leaves out."""
+    return "cpu" in (jax.config.values["jax_platforms"] or "cpu")
 
 
 @functools.cache

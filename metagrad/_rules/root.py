@@ -4,6 +4,7 @@ It maps its programs before they are differentiated, since the derivative of a `
 cannot be mapped.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -70,7 +71,8 @@ def _root_jvp(args: Sequence[Any], tangents: Sequence[Any], *, layout: Any) -> t
     moved = jax.tree.leaves(solve(point, [-leaf for leaf in drift]))
     if test is None:
         return point, moved
-    verdict = _verdict(*lax.stop_gradient((condition, point, test)), list(given))
+    judge = jax.jit(functools.partial(_verdict, moving=list(given)))  # which higher orders skip
+    verdict = judge(*lax.stop_gradient((condition, point, test)))
     return point, jax.tree.map(jnp.multiply, moved, verdict)
 
 

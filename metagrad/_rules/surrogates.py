@@ -72,7 +72,10 @@ def _reads_enough(call: JaxprEqn) -> bool:
     ]
     if not pairs:
         return True
-    rule, vector = opened(derivative_of(call)), len(call.invars)
+    try:
+        rule, vector = opened(derivative_of(call)), len(call.invars)
+    except Exception:  # a rule may refuse a derivative by some of its inputs
+        return False
     if has_backward_rule(call):
         return not any(from_input(rule, vector + m)[len(outputs) + n] for n, m in pairs)
     return not any(from_input(rule, vector + inputs[n])[len(outputs) + m] for n, m in pairs)

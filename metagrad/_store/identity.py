@@ -140,8 +140,8 @@ def _summary(leaf: Any) -> list[Any]:
         folded = flat[:whole].reshape(-1, _FOLD).sum(0, np.float64)
         folded[: flat.size - whole] += flat[whole:].astype(np.float64)
         folded = np.where(np.abs(folded) < 1e100, folded, 0)
-    signs = np.sign(np.sin(np.arange(1.0, _FOLD + 1) ** 2))
-    return [*summary, float(np.linalg.norm(folded)), float(folded @ signs)]
+    weights = np.sin(np.arange(1.0, _FOLD + 1) ** 2)
+    return [*summary, float(np.linalg.norm(folded)), float(folded @ weights)]
 
 
 def _may_be_rounding(was: list[Any], now: list[Any]) -> bool:

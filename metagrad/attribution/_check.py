@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, describe, local_path, require_positive, whole_number
 from metagrad._drivers import console
-from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.program import Program, compiled
 from metagrad._store.arrays import checksum, on_host
 from metagrad._store.hosts import Hosts
 from metagrad._store.identity import types_of
@@ -159,7 +159,7 @@ def _retrain(problem: Problem, dropped: np.ndarray, saving: Saving, progress: bo
     subsets = {
         f"{len(x)}:{checksum(x.astype(np.int32)):08x}": x for x in (dropped[0, :0], *dropped)
     }
-    run = jax.jit(Program.__call__)
+    run = compiled(Program.__call__, problem.whole)
     with contextlib.ExitStack() as stack:
         store, measured = None, {}
         if saving.path is not None:

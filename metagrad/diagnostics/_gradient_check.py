@@ -84,7 +84,7 @@ class GradientCheck:
             return (
                 f"Wrong: the gradient of {leaves} disagrees with finite differences. Look for a "
                 "stop_gradient, a custom derivative, `first_order`, `truncate`, or `implicit` "
-                "away from a minimum."
+                "with `rtol=None`."
             )
         return (
             f"Inconclusive: at no step size do finite differences settle the slope of {leaves} to "

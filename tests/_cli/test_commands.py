@@ -12,6 +12,7 @@ import metagrad as mg
 from metagrad import data
 from metagrad._cli import classify, networks, recipes, sinusoid
 from metagrad._cli.main import main
+from metagrad._store import migrations
 
 CROSS_ENTROPY = optax.softmax_cross_entropy_with_integer_labels
 
@@ -88,24 +89,31 @@ def test_every_recipe_fits_its_network(recipe, float32):
     assert jax.eval_shape(step, jax.random.key(0)).shape == ()
 
 
+OLD = {"command": "images", "method": "reptile", "outer_rate": 0.001, "tasks": 16}
+
+
 @pytest.mark.parametrize(
     ("saved", "shots", "batches"),
     [
-        ({"inner_rate": 0.4, "inner_steps": 5, "outer_rate": 0.001, "tasks": 16}, 5, 1),  # format 1
-        (recipes.CLASSIFICATION["reptile"].settings(), 3, 3),
+        (OLD | {"inner_rate": 0.4, "inner_steps": 5}, 5, 1),
+        (OLD | {"inner_rate": 0.3, "inner_steps": 3, "is_revised": True}, 3, 3),
     ],
 )
 def test_a_saved_run_keeps_the_recipe_that_it_began_with(saved, shots, batches):
-    saved = saved | {"method": "reptile"}
-    recipe = recipes.from_flags(recipes.for_classes("fc", saved), {"method": "reptile"})
-    assert recipe.settings() == saved | {"test_steps": 10}
+    old = {"step": 1, "settings": dict(saved), "fingerprint": {"feed": []}}
+    migrated = migrations.migrated("fit", old)["settings"]
+    recipe = recipes.from_flags(recipes.for_classes("fc", migrated), {"method": "reptile"})
+    numbers = {k: v for k, v in migrated.items() if k not in ("command", "defaults")}
+    assert recipe.settings() == numbers | {"test_steps": 10}
+    assert (recipe.inner_rate, recipe.inner_steps) == (saved["inner_rate"], saved["inner_steps"])
     splits = data.Splits(*[np.zeros((2, 9, 4, 4, 1))] * 3)
     problem = classify.Problem("fc", 2, 1, None, validate=False)
-    experiment = classify.prepare(recipe, problem, splits, rotate=False)
+    experiment = classify._prepare(recipe, problem, splits, rotate=False)
     assert jax.eval_shape(experiment.sample, jax.random.key(0)).support[1].shape == (16, 2 * shots)
     assert experiment.method.batches == batches
 
 
+@pytest.mark.slow
 def test_a_folder_of_images(tmp_path, capsys, float32):
     for label, index in np.ndindex(4, 3):
         (folder := tmp_path / "my photos" / f"class {label}").mkdir(parents=True, exist_ok=True)
@@ -127,7 +135,7 @@ def test_a_folder_of_images(tmp_path, capsys, float32):
     assert (out / "images.png").stat().st_size > 10_000
     Image.new("RGB", (9, 9)).save(folder / "0.JPG")
     assert main(flags) == 1
-    assert "pixels was" in capsys.readouterr().err
+    assert f"other images than {folder.parent} has now" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -154,6 +162,22 @@ def test_bad_flags(capsys, line):
         main(line.split())
     assert caught.value.code == 2
     assert "error:" in capsys.readouterr().err
+
+
+MARKS = {"sinusoid": "run.json", "attribute": "replay/replay.json", "select": "selected.jsonl"}
+MARKS["something else"] = "metrics.json"
+
+
+@pytest.mark.parametrize("command", ["sinusoid", "attribute", "select"])
+def test_no_command_writes_among_the_files_of_another(command, tmp_path, capsys):
+    flags = {"attribute": ["--queries=b"], "select": ["--target=b"]}.get(command, [])
+    flags += ["--model=m", "--train=a"] * bool(flags)
+    for owner in MARKS.keys() - {command}:
+        (mark := tmp_path / owner / MARKS[owner]).parent.mkdir(parents=True)
+        mark.touch()
+        assert main([command, *flags, f"--out={tmp_path / owner}"]) == 1
+        assert f"of {owner}" in capsys.readouterr().err
+        assert [path for path in (tmp_path / owner).rglob("*") if path.is_file()] == [mark]
 
 
 def test_missing_data_is_a_message(tmp_path, monkeypatch, capsys):

@@ -57,7 +57,10 @@ def test_attribute_scores_each_row_and_resumes(tiny_models, rows, capsys):
     assert run("attribute", tiny_models["language"], *flags) == 0
     assert "Replaying" not in capsys.readouterr().err
     assert run("attribute", tiny_models["language"], "--rate", "0.02", *flags[2:]) == 1
-    assert "0.02 in place of 0.01" in capsys.readouterr().err
+    assert "--rate was 0.01 and is now 0.02" in capsys.readouterr().err
+    write("other.jsonl", [{"text": MARKUP}, {"text": "a mop runs"}, {"text": "", "id": 1}])
+    assert run("attribute", tiny_models["language"], *flags) == 1
+    assert "other.jsonl has other rows than --queries had" in capsys.readouterr().err
     assert (np.load("out/scores.npy") == scores).all()
 
 
@@ -72,6 +75,16 @@ def test_select_drops_wrong_labels_and_keeps_the_other_columns(tiny_models, rows
     assert len(kept) == 14
     assert all(row in rows for row in kept)
     assert metrics["loss_selected"] < min(metrics["loss_all"], metrics["loss_random"])
+
+
+@pytest.mark.slow
+def test_select_may_keep_all(tiny_models, rows):
+    write("train.jsonl", rows)
+    write("other.jsonl", rows[:4])
+    assert run("select", tiny_models["language"], "--keep", "1", "--epochs", "1") == 0
+    assert Path("out/selected.jsonl").read_text() == Path("train.jsonl").read_text()
+    metrics = json.loads(Path("out/metrics.json").read_text())
+    assert metrics["loss_selected"] == metrics["loss_all"] != metrics["loss_before"]
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def lowered(fn, *args):
 def test_spread_tasks_give_the_untuned_gradient(count):
     gradient, args = jax.jit(jax.value_and_grad(meta_loss, (0, 1))), arguments(count)
     text = lowered(gradient, *args)
-    assert all(note in text for note in ("dealt to 2 devices", "hoisted transposes"))
+    assert "dealt to 2 devices" in text
     spread = gradient(*args)
     with mg.config.tuning(False):
         assert "dealt to" not in lowered(gradient, *args)

@@ -3,10 +3,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from metagrad.attribution._pretrained import Encoder
 
 from metagrad import attribution, data
-from metagrad._finetuning import _head
+from metagrad._finetuning import head
+from metagrad._finetuning.pretrained import Encoder
 from metagrad._finetuning.recipe import Recipe
 from tests.support import assert_close
 
@@ -87,7 +87,7 @@ def test_a_heads_curvature_is_that_of_its_centred_loss(classes, size):
         return optax.softmax_cross_entropy_with_integer_labels(logits, np.zeros(40, int)).mean()
 
     steepest = np.linalg.eigvalsh(jax.jit(jax.hessian(loss))(jnp.zeros(3 * classes)))[-1]
-    found = _head.curvature(Model(3, classes), np.arange(40), np.ones(40), 10**6)
+    found = head.curvature(Model(3, classes), np.arange(40), np.ones(40), 10**6)
     assert found == pytest.approx(steepest, rel=0.05)  # it keeps two digits
 
 

@@ -128,3 +128,19 @@ def test_a_rule_may_apply_a_custom_function_to_its_tangent():
     assert_exact_at_zero(
         lambda t: trained(lambda w, *_: mapped(lambda v: jnp.cos(double(v)), w), t)
     )
+
+
+@pytest.mark.parametrize("place", ["loss", "step"])
+@pytest.mark.parametrize("own", [jax.grad, jax.jacfwd, lambda fn: jax.grad(jax.jit(fn))])
+def test_under_a_derivative_that_the_user_takes(own, place):
+    """As in a gradient penalty, or a step written by hand."""
+
+    def slope(fn):
+        def run(w):
+            if place == "loss":
+                return trained(lambda w, *_: own(fn)(w) ** 2, w, optax.sgd(0.1))
+            return mg.unroll(lambda w, _: (w - 0.1 * own(fn)(w), None), w, mg.repeat(None, 2))[0]
+
+        return jax.jit(jax.value_and_grad(run))(0.0)
+
+    assert_close(slope(LOSSES["map"]), slope(lambda w: sum(softplus(x * w) for x in XS)))

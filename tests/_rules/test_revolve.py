@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import metagrad as mg
-from metagrad._rules.revolve import _first_leg, step_evaluations
+from metagrad._rules.revolve import first_leg, step_evaluations
 from tests._core import problems
 from tests.support import assert_close, temp_bytes
 
@@ -27,7 +27,7 @@ def fewest_advances(steps, slots):
 def test_every_split_is_optimal():
     assert fewest_advances(10, 3) == 15  # the example in Griewank and Walther's paper
     steps, slots = np.mgrid[2:120, 2:12].reshape(2, -1).astype(np.int32)
-    legs = jax.jit(jax.vmap(_first_leg))(steps, slots).tolist()
+    legs = jax.jit(jax.vmap(first_leg))(steps, slots).tolist()
     for n, s, leg in zip(steps.tolist(), slots.tolist(), legs, strict=True):
         best = fewest_advances(n, s)
         assert leg + fewest_advances(n - leg, s - 1) + fewest_advances(leg, s) == best

@@ -55,3 +55,27 @@ def test_any_other_is_differentiated_as_in_a_plain_loop(surrogate):
     for flag in (False, True):
         ours = jax.jacrev(lambda w, flag=flag: trained(loss, w, optax.sgd(0.1), mixed_mode=flag))
         assert_close(jax.jit(ours)(start), expected)
+
+
+def one_by_forward_rule(body):
+    box = jax.custom_jvp(lambda x: body(x))
+    box.defjvp(lambda x, dx: (box(*x), box(*x) * dx[0]))
+    return box
+
+
+def one_by_backward_rule(body):
+    box = jax.custom_vjp(lambda x: body(x))
+    box.defvjp(lambda x: (box(x), box(x)), lambda value, g: (value * g,))
+    return box
+
+
+@pytest.mark.parametrize("body", [jnp.ones_like, lambda x: 0 * x + 1], ids=["constant", "zero"])
+@pytest.mark.parametrize("make", [one_by_forward_rule, one_by_backward_rule])
+def test_a_rule_whose_body_ignores_its_input_holds_at_every_order(make, body):
+    """The box of Foerster et al. (2018) is worth 1, and is its own derivative."""
+
+    def derivatives(box):
+        slope = jax.grad(lambda w: trained(lambda w, *_: 3 * box(jnp.sin(w)), w))
+        return jax.jit(jax.value_and_grad(slope))(0.5)
+
+    assert_close(derivatives(make(body)), derivatives(lambda x: jnp.exp(x - lax.stop_gradient(x))))

@@ -7,7 +7,7 @@ from scipy import stats
 
 import metagrad as mg
 from metagrad import attribution
-from metagrad._store.manifest import CheckManifest
+from metagrad._store import manifest
 from tests.support import assert_close, finite_difference
 
 rng = np.random.default_rng(0)
@@ -160,18 +160,29 @@ def test_check_reports_per_query_and_sums_the_tokens():
 
 
 def test_check_resumes_and_refuses_another_run(tmp_path, monkeypatch):
-    def write(manifest, folder, original=CheckManifest.write):
-        original(manifest, folder)
-        written.append(len(manifest.measured))
+    def write(folder, kind, fields, original=manifest.write):
+        original(folder, kind, fields)
+        written.extend([len(fields["measured"])] if fields["identity"] else [])
         if len(written) == 3:
             raise KeyboardInterrupt
 
     written, arguments = [], (descend, predict, Y, KEY)
-    monkeypatch.setattr(CheckManifest, "write", write)
+    monkeypatch.setattr(manifest, "write", write)
     with pytest.raises(KeyboardInterrupt):
         attribution.check(*arguments, retrainings=5, directory=tmp_path)
     report = attribution.check(*arguments, retrainings=5, directory=tmp_path)
     assert written == [1, 2, 3, 4, 5, 6]
     assert_close(report.actual, attribution.check(*arguments, retrainings=5).actual, 0, 0)
-    with pytest.raises(ValueError, match="closes over has other values"):
+    with pytest.raises(ValueError, match="reads other data or weights, in `-PROBE @ w`"):
         attribution.check(descend, lambda w: -PROBE @ w, Y, KEY, directory=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("examples", "fraction", "count"), [(5, 0.05, 5), (7, 0.3, 20), (5, 0.6, 10)]
+)
+def test_no_subset_is_drawn_twice(examples, fraction, count):
+    values = np.arange(examples) + 1.0
+    report = attribution.check(lambda w: w @ values, lambda x: x, values, KEY, fraction=fraction)
+    assert (
+        len({frozenset(rows.tolist()) for rows in report.dropped}) == len(report.dropped) == count
+    )

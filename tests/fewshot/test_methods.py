@@ -298,3 +298,18 @@ def score(method, params=START):
 def test_mistakes_are_explained(call, words):
     with pytest.raises((TypeError, ValueError), match=words):
         call()
+
+
+@pytest.mark.parametrize("transform", [lambda fn: fn, jax.jit])
+def test_a_class_without_examples_takes_no_query(transform):
+    method = fewshot.ProtoNet(lambda w, x: w * x, CROSS_ENTROPY, ways=3)
+    x = np.array([[3.0, 0], [0, 4.0]])
+
+    def logits(w, labels):
+        state = mg.Learner(method.loss, optax.sgd(0.1)).init(method.init(w)[0])
+        return method.predict(method.adapt(state, (x, labels)), np.array([[0.5, 0.0]]))[0]
+
+    assert_close(transform(logits)(1.0, np.arange(2)), np.array([-6.25, -16.25, -np.inf]))
+    slope = transform(jax.grad(lambda w: CROSS_ENTROPY(logits(w, np.arange(2)), np.array(0))))(1.0)
+    assert_close(slope, -20 * jax.nn.sigmoid(-10.0))
+    assert np.isnan(transform(logits)(1.0, np.array([0, 3]))).all()

@@ -17,6 +17,7 @@ from jax import lax
 from optax import tree
 
 from metagrad._checks import PyTree
+from metagrad._jaxpr.arrays import row_at
 from metagrad._jaxpr.program import Program, trace
 from metagrad._rules.host import call_host
 from metagrad._rules.root import Test
@@ -80,9 +81,15 @@ class Equations:
     ) -> PyTree:
         there, moves = tree.sub(point, step), largest(step) != 0
         here_times, there_times = self.jacobian_at(point), self.jacobian_at(there)
-        slope = self._solved(here_times, tree.scale(moves, drift))
-        bent = tree.sub(there_times(slope), here_times(slope))
-        error = self._solved(here_times, tree.sub(tree.sub(drift_there, drift), bent))
+
+        def solve(b: PyTree, _: None) -> tuple[PyTree, PyTree]:
+            x = self._solved(here_times, b)
+            bent = tree.sub(there_times(x), here_times(x))
+            return tree.sub(tree.sub(drift_there, drift), bent), x
+
+        # The derivative, and then its change. A loop compiles the solver once for both.
+        both = lax.scan(solve, tree.scale(moves, drift), length=2)[1]
+        slope, error = row_at(both, 0), row_at(both, 1)
         effect = jnp.where(moves & (norm(error) != 0), norm(error) / norm(slope), 0)
         distance = _longest_share(step, point, slope)
         faults = [False, False, ~(distance <= rtol), ~(effect <= rtol), False]

@@ -49,8 +49,8 @@ class Directory:
         if store.is_doubted:
             store.announce_doubt(f"the {step} steps", is_possible=batches.repeatable)
             self._confirm(carry, [leaf[:step] for leaf in rows])
-        hint = "seed it so that it repeats, or use `replay=False` throughout"
-        store.require_same("feed", batches.checksums(step), f"the stream differs ({hint})")
+        hint = "seed it, or use `replay=False` throughout"
+        store.require_same("feed", batches.checksums(step), f"the stream has other values ({hint})")
         return carry
 
     def _confirm(self, saved: Leaves, rows: list[np.ndarray]) -> None:

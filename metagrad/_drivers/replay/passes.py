@@ -66,14 +66,17 @@ class Passes:
         }
 
     def confirm(self, shelf: OnDisk) -> None:
-        """Train up to the last stored state again, and compare."""
+        """Train up to the last stored state again. Those stored are kept if every bit agrees."""
         programs, last = self._programs, max([self.latest or 0, *self.stored])
-        carry = programs.start()
+        carry, is_exact = programs.start(), last > 0
         for step in range(last):
-            carry = jax.block_until_ready(programs.advance(carry, self._rows.at(step, shelf)))
-        names = programs.pieces.names
-        saved, again = (dict(zip(names, x, strict=True)) for x in (self._load(last), carry))
-        shelf.store.confirm(saved, again, "")
+            carry = programs.advance(carry, self._rows.at(step, shelf))
+            is_exact &= bool(on_host(programs.digest(carry)) == self._digest_of(step + 1))
+        if not is_exact:
+            names = programs.pieces.names
+            saved, again = (dict(zip(names, x, strict=True)) for x in (self._load(last), carry))
+            shelf.store.confirm(saved, again, "")
+            self.forget_states()
 
     def turn_back(self) -> None:
         """Put the groups that are on their way back before the measurement again."""

@@ -36,6 +36,8 @@ class Programs:
 
     def __init__(self, pieces: Pieces, meta: PyTree, queries: PyTree) -> None:
         self.pieces, self._meta, self._queries = pieces, meta, queries
+        for program in pieces.begin, pieces.step, pieces.measure:
+            program.code.key()  # so that a run like an earlier one finds its compilations
         self.shared, carry = self._begin()
         self._place(carry)
         self.shape = pieces.measure.outputs.shape

@@ -83,7 +83,7 @@ class Run:
             for group in range(len(passes.remaining)):
                 shelf.durable.discard(gradient_name(group))
             passes.remaining = [1] * len(passes.remaining)
-            passes.forget_states()
+            passes.turn_back()
             self._save()
         elif store.saved["layout"] != self._layout:
             passes.turn_back()

@@ -125,16 +125,20 @@ def test_gmres_on_random_systems_of_any_scale(float32):
     [
         (solved(lasso, 5), "does not solve its equations"),
         (solved(lasso, 5, rtol=None), None),
-        (lambda meta: mg.root(lambda x: UNITS * (x**2 - meta), META**0.5 + 0.5 / UNITS), "off by"),
+        (
+            lambda meta: mg.root(lambda x: UNITS * (x**2 - meta), META**0.5 + 0.5 / UNITS),
+            "size away",
+        ),
         (solved(equilibrium, solver=solvers.cg(10)), "solvers.cg stopped"),
         (lambda meta: mg.root(lambda x: x**3 - meta + META, jnp.zeros(2)), "solvers.gmres stopped"),
     ],
 )
-def test_a_wrong_derivative_warns(solution, words):
+def test_a_wrong_derivative_is_nan_and_warns(solution, words):
     with warnings.catch_warnings(record=True, action="always") as caught:
-        jax.block_until_ready(jax.jit(jax.grad(lambda meta: solution(meta).sum()))(META))
+        found = np.asarray(jax.jit(jax.grad(lambda meta: solution(meta).sum()))(META))
         jax.effects_barrier()
     assert any(words in str(warning.message) for warning in caught) if words else not caught
+    assert np.isnan(found).all() if words else np.isfinite(found).all()
 
 
 def test_mistakes():

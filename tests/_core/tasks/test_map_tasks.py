@@ -190,3 +190,23 @@ def test_a_chunk_bounds_the_memory_whatever_the_task_count():
 def test_mistakes_are_explained(call, words):
     with pytest.raises((TypeError, ValueError), match=words):
         call()
+
+
+def test_a_rule_that_needs_the_sum_over_all_tasks_is_never_split(monkeypatch):
+    flip = jax.custom_vjp(lambda x: x)
+    flip.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+    xs = np.arange(4.0) / 4
+
+    def slope(fn, **options):
+        return jax.grad(lambda w: mg.map_tasks(lambda x: fn(w, x), xs, **options).sum())(1.0)
+
+    def on_shared(w, x):
+        return normalise_cotangent(w) * x
+
+    for options in ({"chunk": 2}, {"mesh": jax.make_mesh((2,), ("tasks",))}):
+        with pytest.raises(ValueError, match=r"all tasks share, in `normalise_cotangent\(w\)`"):
+            slope(on_shared, **options)
+    assert_close(slope(lambda w, x: flip(w) * x, chunk=2), -xs.sum())
+    assert_close(slope(lambda w, x: normalise_cotangent(w * x), chunk=2), np.tanh(1) * xs.sum())
+    monkeypatch.setattr("metagrad._core.tasks.chunks.allowance", lambda share: 1)
+    assert_close(slope(on_shared), np.tanh(xs.sum()))

@@ -45,5 +45,5 @@ def assert_identical(actual, expected):
 
 def contents(folder):
     """Every file's bytes and time of change."""
-    files = (path for path in folder.rglob("*") if path.is_file())
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
     return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in files}

@@ -129,7 +129,7 @@ mg.fit(*noisy_run(), directory=sys.argv[1], save_every=4, callback=arm)
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
 def test_a_real_kill_while_saving(tmp_path, expected):
     command = [sys.executable, "-c", KILLED_INSIDE_ORBAX, tmp_path]
-    child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    child = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)
     assert child.returncode == -signal.SIGKILL, child.stderr
     assert len(list(tmp_path.glob("state-*"))) == 2
     assert_identical(fit(noisy_run(), tmp_path), expected)
@@ -229,16 +229,19 @@ def scheduled(peak=0.1, decay=1e-4, table=None, power=2):
 def test_any_change_of_the_program_is_refused_by_name(tmp_path):
     fit(scheduled(), tmp_path, settings={"name": "first"})
     for changes, message in [
-        ({"peak": 0.1000001}, "schedule or the loss has other numbers"),
+        ({"peak": 0.1000001}, "it has other numbers"),
         ({"decay": 2e-4}, r"0.0002 in place of 0.0001"),
-        ({"table": np.ones(8) + (np.arange(8) == 4)}, r"float64\[8\] that the run closes over"),
-        ({"power": 4}, "the optimizer, the schedule or the loss"),
+        (
+            {"table": np.ones(8) + (np.arange(8) == 4)},
+            r"other data or weights, in .*table.*directory.py",
+        ),
+        ({"power": 4}, "optimizer or a derivative rule has changed"),
     ]:
         assert_refused(tmp_path, scheduled(**changes), message)
     with jax.default_matmul_precision("highest"):
         assert_refused(tmp_path, scheduled(peak=0.2), "other numbers")
     with mg.config.tuning(False):
-        assert_refused(tmp_path, scheduled(power=4), "the optimizer, the schedule or the loss")
+        assert_refused(tmp_path, scheduled(power=4), "optimizer or a derivative rule has changed")
 
 
 def test_a_small_part_of_the_initial_state_counts(tmp_path):
@@ -287,7 +290,7 @@ def test_a_url_is_no_folder(url, tmp_path, monkeypatch):
     assert not os.listdir()
 
 
-def test_a_device_that_does_not_repeat_itself_still_resumes(tmp_path):
+def test_a_run_that_does_not_repeat_itself_resumes_on_the_users_word(tmp_path):
     rng = np.random.default_rng(0)
 
     def run(rate, steps):
@@ -297,17 +300,10 @@ def test_a_device_that_does_not_repeat_itself_still_resumes(tmp_path):
         return step, np.zeros(100), mg.repeat(None, steps)
 
     fit(run(1.0, 4), tmp_path, settings={"name": "first"})
-    assert_refused(tmp_path, run(2.0, 8), "first step's state")
-    state, _ = fit(run(1.0, 8), tmp_path, settings={"name": "first"})
+    for rate in (2.0, 1.0):
+        assert_refused(tmp_path, run(rate, 8), "computed again, state has .*assume_same=True")
+    state, _ = fit(run(1.0, 8), tmp_path, settings={"name": "first"}, assume_same=True)
     np.testing.assert_allclose(state, 8, rtol=0.02)
-
-
-def test_under_other_software_a_difference_only_warns(saved):
-    edit_manifest(saved, environment=None)
-    assert_refused(saved, noisy_run(rate=0.101), "other numbers")  # which no upgrade explains
-    with pytest.warns(UserWarning, match="other software"):
-        state, _ = fit(noisy_run(seed=1), saved, settings={"name": "first"})
-    assert state.step == 12
 
 
 def test_damage_to_any_file_is_refused(saved):
@@ -321,8 +317,8 @@ def test_damage_to_any_file_is_refused(saved):
         path.write_bytes(good)
     edit_manifest(saved, step=4)
     assert_refused(saved, run, "damaged")
-    edit_manifest(saved, format=3)
-    assert_refused(saved, run, "format 3.*Upgrade")
+    edit_manifest(saved, format=4)
+    assert_refused(saved, run, "format 4.*Upgrade")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
@@ -337,9 +333,10 @@ def sample_run(steps):
     return learner.step, state, mg.each(np.arange(float(steps)))
 
 
-def test_format_1_keeps_opening(tmp_path):
-    """Never rewrite format_1/, which holds the first 3 steps: users have runs like it."""
-    directory = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "run")
+@pytest.mark.parametrize("sample", ["format_1", "format_2"])
+def test_an_older_format_keeps_opening(tmp_path, sample):
+    """Never rewrite the samples, which hold the first 3 steps: users have runs like them."""
+    directory = shutil.copytree(Path(__file__).with_name(sample), tmp_path / "run")
     calls = []
     state, outputs = fit(sample_run(5), directory, callback=lambda done, *_: calls.append(done))
     w, velocity, losses = np.array([1.0, -2.0]), 0.0, []

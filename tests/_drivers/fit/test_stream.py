@@ -121,3 +121,19 @@ def test_batches_on_the_device_stay_there(monkeypatch):
     monkeypatch.setattr("metagrad._drivers.batches.on_host", refuse)
     monkeypatch.setattr("metagrad._drivers.batches.canonical", refuse)
     assert record(mg.stream(map(jax.numpy.asarray, range(40)), 30)) == list(range(30))
+
+
+def test_a_stream_of_ragged_batches():
+    def loss(w, items, _):
+        return mg.map_tasks(lambda item: ((w * item[0]) ** 2).sum(where=item[1]), items).mean()
+
+    def feed():
+        return mg.stream((mg.ragged([np.ones(2), np.ones(6)], sizes=[8]) for _ in range(3)), 3)
+
+    def make(rate):
+        learner = mg.Learner(loss, optax.sgd(rate))
+        return learner.step, learner.init(1.0)
+
+    assert mg.fit(*make(0.01), feed(), progress=False)[0].params == pytest.approx(0.92**3)
+    slope = mg.replay(make, 0.01, feed(), lambda state: state.params, progress=False)[1]
+    assert slope == pytest.approx(-24 * 0.92**2)

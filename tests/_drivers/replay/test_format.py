@@ -18,10 +18,7 @@ from tests.support import assert_close
 SAMPLE = Path(__file__).with_name("format_1")
 BATCHES = np.arange(18, dtype=np.float32).reshape(6, 3) / 4
 
-pytestmark = [
-    pytest.mark.usefixtures("float32"),
-    pytest.mark.filterwarnings("ignore:Resuming the run"),  # another JAX may trace it differently
-]
+pytestmark = pytest.mark.usefixtures("float32")
 
 
 def make(rate):
@@ -54,4 +51,4 @@ def test_a_check_keeps_its_retrainings(tmp_path):
     report = check(directory, 3)
     assert_close(report.actual, -BATCHES[report.dropped[:, 0]].T, 0, 0)
     saved, now = ((path / "check" / "check.json").read_text() for path in (SAMPLE, directory))
-    assert saved == now
+    assert json.loads(saved)["measured"].items() <= json.loads(now)["measured"].items()

@@ -14,10 +14,10 @@ import types
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import metagrad as mg
-from metagrad._drivers.replay import driver
 from metagrad._drivers.replay.programs import Programs
 from metagrad._store import records
 from tests._drivers.fit.runs import assert_identical, contents
@@ -71,6 +71,7 @@ def test_ctrl_c_in_either_pass_loses_nothing(at, work, tmp_path):
     assert_identical(small(tmp_path, mg.stream(iter(BATCHES), 6)), whole)
     assert work.done <= total
     assert {path.name for path in tmp_path.iterdir()} == {
+        ".lock",
         "replay.json",
         "gradient-0.bin",
         "gradient-1.bin",
@@ -103,8 +104,8 @@ def test_another_run_is_refused_by_name(work, tmp_path):
     for options, message in [
         ({"meta": 0.8}, "`meta` holds other values"),
         ({"shift": 0.2}, r"other numbers \(0.2 in place of 0.1\)"),
-        ({"fn": jnp.cos}, "other operations"),
-        ({"offsets": np.ones(3)}, "closes over has other values"),
+        ({"fn": jnp.cos}, r"derivative rule has changed, in `fn\(x \+ offsets\)`"),
+        ({"offsets": np.ones(3)}, r"other data or weights, in `x \+ offsets`"),
         ({"feed": mg.each(BATCHES[::-1])}, "the feed holds other values"),
         ({"feed": mg.each(BATCHES[:5])}, "the number of steps was 6 and is now 5"),
     ]:
@@ -136,7 +137,7 @@ def test_the_space_is_checked_before_training(work, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=100))
     with pytest.raises(OSError, match="only 100 B of free space on the disk"):
         small(tmp_path)
-    assert (work.done, contents(tmp_path)) == (0, {})
+    assert (work.done, manifest(tmp_path)["identity"]) == (0, None)
 
 
 @pytest.mark.parametrize("at", [4, 14])
@@ -146,7 +147,7 @@ def test_a_disk_that_fills_up_keeps_the_last_save(at, work, tmp_path, monkeypatc
         raise OSError(errno.ENOSPC, "No space left on device")
 
     whole, total = small(None), work.done
-    monkeypatch.setattr(driver, "_next_save", lambda _: 0)
+    monkeypatch.setattr("metagrad._drivers.replay.run._next_save", lambda _: 0)
     with monkeypatch.context() as patch:
         work.done, work.at = 0, at
         work.action = functools.partial(patch.setattr, records, "write", full)
@@ -194,5 +195,55 @@ def test_another_derivative_of_the_same_values_is_refused(place, tmp_path):
         return mg.replay(*arguments, directory=tmp_path, progress=False)
 
     assert run(10.0) == run(10.0) == (8, 12)
-    with pytest.raises(ValueError, match="gives another derivative"):
+    with pytest.raises(ValueError, match="holds another run: it has other numbers"):
         run(0.1)
+
+
+@pytest.mark.parametrize("at", [3, 12])
+def test_a_run_that_now_rounds_otherwise_trains_again(at, work, tmp_path):
+    """As after a move to another processor, or a change of tuning."""
+
+    def rounded(by):
+        return {"fn": lambda x: jnp.sin(x) * (1 + by * (not mg.config.is_outlining()))}
+
+    interrupted(work, at, tmp_path, **rounded(0.0))
+    assert_identical(small(tmp_path, **rounded(1e-15)), small(None, **rounded(1e-15)))
+
+
+def test_other_options_for_cost_go_on_from_the_stored_states(work, tmp_path):
+    def run(directory, mixed_mode):
+        def make(rate):
+            learner = mg.Learner(
+                lambda w, x, _: rate * (w - x) ** 2, optax.sgd(0.25), mixed_mode=mixed_mode
+            )
+            return learner.step, learner.init(0.0)
+
+        arguments = make, 0.5, mg.each(np.arange(6.0)), lambda state: state.params
+        return mg.replay(*arguments, directory=directory, progress=False)
+
+    whole, total = run(None, False), work.done
+    work.done, work.at, work.action = 0, 9, lambda: signal.raise_signal(signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, False)
+    with mg.config.tuning(False):
+        assert_close(run(tmp_path, True), whole)
+    assert work.done <= total
+
+
+@pytest.mark.parametrize(
+    ("fn", "batches", "words"),
+    [
+        (
+            jnp.sin,
+            np.where(np.arange(6) == 3, np.nan, BATCHES),
+            r"step 4 of 6 \(batch 3.* into state",
+        ),
+        (jnp.sqrt, BATCHES, r"the derivative of step 2 of 6 \(batch 1"),
+    ],
+)
+def test_a_result_that_is_not_finite_names_the_step(fn, batches, words, tmp_path):
+    for directory in (None, tmp_path):
+        with pytest.raises(FloatingPointError, match=words):
+            small(directory, mg.stream(iter(batches), 6), fn=fn)
+    assert np.isnan(small(None, mg.each(batches), fn=fn, check_finite=False)[1][0])
+    assert_identical(small(tmp_path), small(None))  # a failed run binds nobody

@@ -5,7 +5,7 @@ import time
 
 import jax
 
-from metagrad._drivers.replay import driver
+from metagrad._drivers.replay import run
 from tests._drivers.replay import problems
 
 
@@ -18,5 +18,5 @@ def save_at_once(seconds):
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    driver._next_save = save_at_once
+    run._next_save = save_at_once
     problems.replay(sys.argv[1], checkpoints=2, group=2)

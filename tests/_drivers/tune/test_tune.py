@@ -143,7 +143,7 @@ def test_it_resumes_and_extends(tmp_path, monkeypatch):
         (bowl, START | {"more": 1.0}, None),
         (bowl, START, {"rate": (0, 1)}),
     ]:
-        with pytest.raises(ValueError, match="another model or with other settings"):
+        with pytest.raises(ValueError, match="holds another run"):
             tune(train, start, bounds=bounds, directory=tmp_path)
     assert contents(tmp_path) == before
 
@@ -157,10 +157,18 @@ def test_what_a_callback_or_a_hook_does_is_part_of_the_search(tmp_path):
         return tune(train, 1.0, runs=2, directory=tmp_path).value
 
     assert run(3, 1.0) == run(3, 1.0)
-    with pytest.raises(ValueError, match="was 4 and is now 9"):
+    with pytest.raises(ValueError, match="computed again, `train` has other values"):
         run(4, 1.0)
-    with pytest.raises(ValueError, match="another derivative"):
+    with pytest.raises(ValueError, match=r"other numbers|rule has changed"):
         run(3, -1.0)
+
+
+def test_a_first_guess_that_is_too_low_to_run(float32):
+    def train(temperature):
+        shares = jnp.exp(jnp.array([10.0, 9.0]) / temperature)
+        return (shares[0] / shares.sum() - jax.nn.sigmoid(1.0)) ** 2
+
+    assert_close(tune(train, 0.07, bounds=(0.01, 10), runs=30).best, 1.0, 0.1)
 
 
 def test_at_a_bound_no_run_passes_it_or_comes_twice(float32):
@@ -170,7 +178,6 @@ def test_at_a_bound_no_run_passes_it_or_comes_twice(float32):
     assert 0.9899 < max(tried) <= 0.99
 
 
-@pytest.mark.filterwarnings("ignore:Resuming the run.*other software")
 def test_format_1_keeps_opening(tmp_path):
     """Never rewrite format_1/, which holds three runs."""
     directory = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "run")

@@ -214,3 +214,13 @@ def test_a_layer_held_in_eval_stays_so():
     net = mg.models.split(module)
     _, state = net.apply(net.params, mg.Context(0, None, net.model_state, True), X)
     assert [int(state[layer]["num_batches_tracked"]) for layer in "01"] == [0, 1]
+
+
+def test_a_method_sees_the_numbers_that_it_reads_now():
+    net, ctx = mg.models.split(nn.Identity()), mg.Context(0, None, None, False)
+
+    def scaled(module, x):
+        return scale * module(x)
+
+    for scale in (2.0, 3.0):
+        assert_close(net.apply(net.params, ctx, X, method=scaled)[0], scale * X)

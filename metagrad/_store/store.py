@@ -7,6 +7,7 @@ A save only adds files, or bytes at their ends. Replacing the manifest then comm
 at any moment leaves the earlier save whole. Of several processes, all read and the first writes.
 """
 
+import collections
 import contextlib
 import errno
 import json
@@ -137,10 +138,14 @@ class Store:
 
     def confirm(self, saved: PyTree, again: PyTree, root: str) -> None:
         """Refuse the run unless what was computed `again` is what was `saved`, but for rounding."""
-        pairs = zip(named_leaves(plain(saved), root), jax.tree.leaves(plain(again)), strict=True)
-        for (name, was), now in pairs:
-            if not is_close(on_host(was), on_host(now)):
-                raise self.refusal(f"computed again, {name.lstrip('/')} has other values")
+        leaves = [(name.lstrip("/"), on_host(x)) for name, x in named_leaves(plain(saved), root)]
+        sizes = collections.defaultdict(list)
+        for name, was in leaves:
+            sizes[*name.split("/")[:2]].append(_largest(was))
+        for (name, was), now in zip(leaves, jax.tree.leaves(plain(again)), strict=True):
+            # A leaf may be all rounding error, as a bias before a norm is, so its siblings count.
+            if not is_close(was, on_host(now), np.median(sizes[*name.split("/")[:2]])):
+                raise self.refusal(f"computed again, {name} has other values")
 
     def adopt(self, **progress: Any) -> None:
         """Note that the saved run is this one, so that the next call need not ask."""
@@ -206,14 +211,18 @@ class Store:
             raise OSError(error.errno, message) from error
 
 
-def is_close(was: Any, now: Any) -> bool:
+def is_close(was: Any, now: Any, least_size: float = 0) -> bool:
     """Whether two arrays differ by no more than another order of operations explains."""
     if not jnp.issubdtype(was.dtype, jnp.inexact):
         return np.array_equal(was, now)
     share = max(4 * float(jnp.finfo(was.dtype).eps), 1e-6 if was.real.itemsize == 8 else 1e-3)
     was, now = (x.astype(np.result_type(np.float32, x.dtype)) for x in (was, now))
-    largest = np.abs(was).max(initial=0, where=np.isfinite(was))
-    return np.allclose(was, now, 0, share * largest, equal_nan=True)
+    return np.allclose(was, now, 0, share * max(_largest(was), least_size), equal_nan=True)
+
+
+def _largest(array: Any) -> float:
+    is_inexact = jnp.issubdtype(array.dtype, jnp.inexact)
+    return float(np.abs(array[np.isfinite(array)]).max(initial=0)) if is_inexact else 0.0
 
 
 def _spelled(fields: dict[str, Any]) -> np.ndarray:

@@ -107,6 +107,8 @@ def results(out):
     """The numbers that a command wrote, and its other findings."""
     found = json.loads((out / "metrics.json").read_text())
     numbers = {k: found.pop(k) for k in list(found) if re.search("mse|accuracy|loss", k)}
+    if (out / "omniglot.png").exists():  # whose score on four random tasks turns on rounding
+        numbers = mg.load(out)
     if (out / "scores.npy").exists():
         scores = np.load(out / "scores.npy")
         numbers["scores"] = scores / np.abs(scores).max()
@@ -129,5 +131,5 @@ def test_a_command_ends_as_it_did_in_the_release(command, tmp_path, monkeypatch)
     for sample in samples:
         out = shutil.copytree(sample, tmp_path / sample.parent.name)
         assert main([*runs.COMMANDS[command], f"--out={out}"]) == 0
-        assert_close(results(out)[0], results(expected)[0], 1e-3, 1e-3)
+        assert_close(results(out)[0], results(expected)[0], 1e-3, 2e-4)
         assert results(out)[1] == results(expected)[1]

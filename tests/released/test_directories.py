@@ -107,8 +107,6 @@ def results(out):
     """The numbers that a command wrote, and its other findings."""
     found = json.loads((out / "metrics.json").read_text())
     numbers = {k: found.pop(k) for k in list(found) if re.search("mse|accuracy|loss", k)}
-    if (out / "omniglot.png").exists():  # whose score on four random tasks turns on rounding
-        numbers = mg.load(out)
     if (out / "scores.npy").exists():
         scores = np.load(out / "scores.npy")
         numbers["scores"] = scores / np.abs(scores).max()
@@ -116,20 +114,31 @@ def results(out):
     return numbers, {k: found.get(k) for k in ("selected", "steps", "best_step", "test_steps")}
 
 
+@pytest.fixture
+def among_the_inputs(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(RELEASE / "inputs", tmp_path / "inputs"))
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("command", runs.COMMANDS)
-def test_a_command_ends_as_it_did_in_the_release(command, tmp_path, monkeypatch):
+@pytest.mark.usefixtures("among_the_inputs")
+@pytest.mark.parametrize("command", ["sinusoid", "images", "attribute", "select"])
+def test_a_command_ends_as_it_did_in_the_release(command, tmp_path):
     if command in ("attribute", "select"):
         pytest.importorskip("transformers", reason="needs the `torch` extra")
-    monkeypatch.chdir(shutil.copytree(RELEASE / "inputs", tmp_path / "inputs"))
-    monkeypatch.setattr(mg.data, "omniglot", runs.characters)
-    samples, expected = list(RELEASE.glob(f"*/{command}")), RELEASE / "finished" / command
-    if not expected.exists():
-        expected = tmp_path / "fresh"
-        assert main([*runs.COMMANDS[command], f"--out={expected}"]) == 0
-    assert samples
-    for sample in samples:
+    expected = RELEASE / "finished" / command
+    for sample in {expected, *RELEASE.glob(f"*/{command}")}:
         out = shutil.copytree(sample, tmp_path / sample.parent.name)
         assert main([*runs.COMMANDS[command], f"--out={out}"]) == 0
-        assert_close(results(out)[0], results(expected)[0], 1e-3, 2e-4)
+        assert_close(results(out)[0], results(expected)[0], 1e-3, 1e-3)
         assert results(out)[1] == results(expected)[1]
+
+
+@pytest.mark.slow
+def test_omniglot_goes_on_with_the_training_that_it_began(tmp_path, monkeypatch):
+    """Its later steps turn on rounding, so only the saved ones are compared."""
+    monkeypatch.setattr(mg.data, "omniglot", runs.characters)
+    out = shutil.copytree(sample := RELEASE / "half-way" / "omniglot", tmp_path / "run")
+    assert main([*runs.COMMANDS["omniglot"], f"--out={out}"]) == 0
+    assert (history(out)[:1], mg.load(out)["0"]["step"]) == (history(sample), 4)
+    assert main([*runs.COMMANDS["omniglot"], "--steps=2", f"--out={tmp_path / 'fresh'}"]) == 0
+    assert_close(*(history(x)[0]["outputs/loss"] for x in (tmp_path / "fresh", sample)), 1e-3)

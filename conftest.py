@@ -39,7 +39,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         return
     for of_test in cases.values():
         for number, item in enumerate(of_test):
-            if number % 6 and item.get_closest_marker("costly"):
+            if (number % 6 or len(of_test) == 1) and item.get_closest_marker("costly"):
                 item.add_marker(pytest.mark.slow)
 
 

@@ -131,6 +131,7 @@ def minimum(x, solver=None):
     return mg.implicit(lambda w: ((x @ w - 1) ** 2).sum(), 1 / x.diagonal(), solver=solver).sum()
 
 
+@pytest.mark.costly
 def test_the_products_of_a_solve_have_full_precision(float32):
     def precisions(solver):
         """The warning's callback lowers only for a platform that is there."""

@@ -99,6 +99,7 @@ def meta_loss(seed, meta, tuning, mixed_mode, checkpoints, chunk="auto", mesh=Fa
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.costly
 def test_every_cost_option_gives_the_differences_of_the_run(seed):
     shapes = {"filter": (2, 2, 3), "matrix": (4, 4), "gain": SHAPE[1:]}
     params = random_like({name: np.zeros(shape) for name, shape in shapes.items()}, seed, 0.4)

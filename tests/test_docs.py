@@ -54,11 +54,13 @@ def run(float32, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("page", "blocks"), list(examples(None)))
+@pytest.mark.costly
 def test_the_examples_run(page, blocks, run):
     run(page, blocks)
 
 
 @pytest.mark.parametrize(("page", "blocks"), list(examples("data")))
+@pytest.mark.costly
 def test_the_examples_on_real_data_run(page, blocks, real_data, run):
     run(page, blocks)
 

@@ -48,6 +48,7 @@ def test_leaves_get_independent_noise_and_integers_none():
     assert_close((grad["a"], grad["b"]), (3.0, 0.0), atol=0.1)
 
 
+@pytest.mark.costly
 def test_chunks_bound_the_memory_and_keep_the_answer():
     def grad(pairs, chunk):
         smoothed = es.antithetic(lambda x, _: jnp.sin(x).sum(), pairs=pairs, sigma=0.1, chunk=chunk)
@@ -112,6 +113,7 @@ def estimates(pes, calls, key):
 
 
 @pytest.mark.parametrize("stagger", [False, True])
+@pytest.mark.costly
 def test_pes_summed_over_an_episode_is_unbiased(stagger):
     pes = es.Persistent(reset, segment, segments=4, pairs=160, sigma=0.2, stagger=stagger)
     grads, steps = jax.jit(jax.vmap(lambda key: estimates(pes, 8, key)))(jax.random.split(KEY, 500))
@@ -126,6 +128,7 @@ def test_pes_summed_over_an_episode_is_unbiased(stagger):
         assert [set(row) for row in steps] == [{1}, {2}, {3}, {4}] * 2
 
 
+@pytest.mark.costly
 def test_pes_chunks_keep_the_answer():
     def run(chunk):
         pes = es.Persistent(reset, segment, segments=2, pairs=5, sigma=0.2, chunk=chunk)
@@ -149,6 +152,7 @@ def test_a_reset_revives_particles_that_diverged():
     assert 0 < grad < np.inf
 
 
+@pytest.mark.costly
 def test_influence_balancing_defeats_truncation_but_not_pes(optimised):
     """The problem of Vicol et al. 2021: the early effect of theta opposes its lasting one."""
     signs = np.where(np.arange(23) < 10, 1.0, -1.0)

@@ -69,6 +69,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.costly
 def test_a_meta_gradient_lowers_with_native_convolutions(name, platform, float32):
     gradient = jax.jit(jax.value_and_grad(PROGRAMS[name]))
     args = jnp.ones((4, 3, 3, 3)), jnp.ones((2, 3, 8, 8))

@@ -33,6 +33,7 @@ def segment(meta, state, feed):
     return state, jnp.sin(state.params).sum()
 
 
+@pytest.mark.costly
 def test_jacfwd_equals_reverse_mode_in_memory_that_does_not_grow():
     def loss(steps):
         return lambda meta: segment(meta, reset(meta), mg.repeat((X[0], Y[0]), steps))[1]
@@ -42,6 +43,7 @@ def test_jacfwd_equals_reverse_mode_in_memory_that_does_not_grow():
     assert long < 3 * short < 100_000
 
 
+@pytest.mark.costly
 def test_held_still_each_segment_has_the_gradient_of_the_unroll_so_far():
     online = Online(reset, segment)
     batches = X.reshape(3, 4, 5, 3), Y.reshape(3, 4, 5)

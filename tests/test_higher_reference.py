@@ -41,6 +41,7 @@ def test_all_cases_are_present():
 @pytest.mark.parametrize(
     "tuning", [True, pytest.param(False, marks=pytest.mark.slow)], indirect=True
 )
+@pytest.mark.costly
 def test_agrees_with_higher(model, case, tuning):
     problem, recorded, net = RECORDED[model], RECORDED[model]["cases"][case], NETWORKS[model]
     data = arrays({name: problem[name] for name in ("x", "y", "weights", "outer_x", "outer_y")})

@@ -132,6 +132,7 @@ class TestGradHook:
             (13, {"mode": {"mixed_mode": True}, "checkpoints": 8}),
         ],
     )
+    @pytest.mark.costly
     def test_in_the_loss_sees_each_inner_gradient_once(self, start, steps, options):
         def meta_grad(hook):
             return jax.jit(jax.grad(lambda p: train(hook, p, steps, **options)))

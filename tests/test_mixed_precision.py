@@ -86,6 +86,7 @@ def test_bfloat16_compute_keeps_float32_parameters(mode):
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.costly
 def test_bfloat16_parameters_keep_their_dtype_under_a_traced_float32_rate(name):
     half, args = run(OPTIMIZERS[name], cast(START, BF16), BF16)
     full, full_args = run(OPTIMIZERS[name], cast(args[1], F32), F32)

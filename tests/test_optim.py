@@ -49,6 +49,7 @@ OPERATIONS = {
 
 
 @pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.costly
 def test_away_from_zero_the_safe_rules_are_jaxs_own(name):
     stock = optax.GradientTransformation(lambda _: (), lambda x, s, y: (OPERATIONS[name](x, y), s))
 

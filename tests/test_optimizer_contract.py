@@ -137,6 +137,7 @@ def test_the_problem_defeats_stock_adam():
 
 @pytest.mark.filterwarnings("ignore:.*optimistic_adam.*:DeprecationWarning")
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.costly
 def test_contract(name):
     jax.config.update("jax_numpy_rank_promotion", "allow")  # optax broadcasts
     make, (params, batches), rate = OPTIMIZERS[name], problem(), jnp.array(0.01, float)
@@ -157,6 +158,7 @@ def test_contract(name):
         assert_close(dot(grads, direction), slope, rtol=1e-6, atol=1e-8)
 
 
+@pytest.mark.costly
 def test_a_line_search_works_forwards_and_says_why_not_in_reverse():
     params, batches = problem()
 

@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
+import pytest
 
+
+@pytest.mark.costly
 def test_importing_gives_every_name_and_loads_nothing_heavy():
     script = (
         "import sys, metagrad\n"

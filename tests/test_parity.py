@@ -229,6 +229,7 @@ def follow(rule, w, steps, state=None, first=1, **settings):
 
 
 @pytest.mark.parametrize("rule", NINE, ids=lambda rule: rule.__name__)
+@pytest.mark.costly
 def test_the_nine_optimizers_learn_every_hyperparameter(rule):
     make, settings = NINE[rule]
 

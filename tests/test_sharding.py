@@ -54,6 +54,7 @@ def maml_by_vmap(count):
     ("kind", "count", "chunk"),
     [("auto", 8, "auto"), ("explicit", 11, 2), ("set", 11, 2), ("explicit", 2, "auto")],
 )
+@pytest.mark.costly
 def test_a_mesh_gives_the_gradient_of_one_device(kind, count, chunk):
     args, expected = maml_by_vmap(count)
     with under(kind) as mesh:
@@ -106,6 +107,7 @@ def test_outside_jit_and_with_ragged_items_and_no_tasks():
 
 
 @pytest.mark.parametrize("kind", ["auto", "set"])
+@pytest.mark.costly
 def test_particles_on_a_mesh_give_the_same_estimates(kind):
     def estimates(mesh):
         def segment(meta, x, key):
@@ -126,6 +128,7 @@ def test_particles_on_a_mesh_give_the_same_estimates(kind):
 
 
 @pytest.mark.parametrize("kind", ["explicit", "set"])
+@pytest.mark.costly
 def test_fit_on_a_mesh_compiles_no_more_as_it_goes_and_resumes(kind, tmp_path):
     def train(mesh, steps, **options):
         method = mg.fewshot.MAML(lambda w, x: x * w[None], optax.squared_error, optax.sgd(0.01))
@@ -213,6 +216,7 @@ OPTIONS = [
 
 @pytest.mark.parametrize("options", OPTIONS, ids=["nested", "binomial-mixed"])
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.costly
 def test_sharded_parameters_and_batches_stay_sharded(kind, options):
     params, xs, expected = on_one_device()
     mesh = make_mesh(kind, data=2, model=2)
@@ -235,6 +239,7 @@ def test_the_probe_for_gathers_finds_one():
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=["nested", "binomial-mixed"])
+@pytest.mark.costly
 def test_data_parallelism_written_with_shard_map(options):
     params, xs, expected = on_one_device()
     loss = lambda *args: lax.pmean(wide_loss(*args), "x")  # noqa: E731
@@ -248,6 +253,7 @@ def test_data_parallelism_written_with_shard_map(options):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=["nested", "binomial-mixed"])
+@pytest.mark.costly
 def test_a_shard_map_inside_the_loss(options):
     params, xs, expected = on_one_device()
 
@@ -297,6 +303,7 @@ def implicit_and_clipped(params, xs):
 
 @pytest.mark.parametrize("fn", [binomial_and_mixed, implicit_and_clipped])
 @pytest.mark.parametrize("kind", ["auto", "set"])
+@pytest.mark.costly
 def test_our_rules_work_within_tasks_on_a_mesh(kind, fn):
     params, xs, _ = on_one_device()
     tasks = xs.swapaxes(0, 1)[:4, :3, None]
@@ -311,6 +318,7 @@ def test_our_rules_work_within_tasks_on_a_mesh(kind, fn):
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit"])
+@pytest.mark.costly
 def test_implicit_and_map_grad_keep_a_sharding(kind):
     def loss(targets):
         objective = lambda w: ((w - targets) ** 2 + w**2).sum()  # noqa: E731

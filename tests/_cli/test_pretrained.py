@@ -98,6 +98,7 @@ def test_select_may_keep_all(tiny_models, rows):
         ("language", {}, {"text": " "}, r"other\.jsonl: No row has any text"),
     ],
 )
+@pytest.mark.costly
 def test_a_fault_gets_one_line_before_training(
     model, train, other, message, tiny_models, rows, capsys
 ):

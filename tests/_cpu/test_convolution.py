@@ -51,6 +51,7 @@ def products(convolve, x, filters):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])  # the two take different kernels
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.costly
 def test_any_form_equals_the_native_one(seed, dtype):
     convolve, *args = random_convolution(seed + 100 * (dtype is np.float32))
     expected = jax.jit(lambda x, w: products(convolve, x, w))(*args)
@@ -75,6 +76,7 @@ def test_a_filter_with_too_many_taps_to_slice(groups, dtype):
 @pytest.mark.parametrize(
     "maps", [[(0, None)], [(None, 0)], [(0, 0)], [(0, None), (None, 0)], [(0, 0), (0, None)]]
 )
+@pytest.mark.costly
 def test_vmap_inside_and_outside_the_derivative(maps, separate_calls, monkeypatch):
     monkeypatch.setattr(convolution, "_SEPARATE_CALL_FLOPS", 0 if separate_calls else math.inf)
     convolve, *args = random_convolution(7 + separate_calls)
@@ -156,6 +158,7 @@ def layer_arguments(dtype=float):
 
 
 @pytest.mark.parametrize("name", WRAPPED_LAYERS)
+@pytest.mark.costly
 def test_a_learner_tunes_the_losss_own_convolutions(name):
     ours, plain = (jax.jit(jax.grad(fn, (0, 1))) for fn in meta_loss(name))
     text = ours.lower(*layer_arguments()).as_text(debug_info=True)
@@ -181,6 +184,7 @@ def test_third_order_and_forward_mode():
 
 
 @pytest.mark.parametrize(("groups", "depth"), [(1, 24), (2, 16), (1, 7)])
+@pytest.mark.costly
 def test_images_whose_patches_leave_the_cache(groups, depth):
     def convolve(x, w):
         layout = ("NHWC", "HWIO", "NHWC")

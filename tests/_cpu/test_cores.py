@@ -50,6 +50,7 @@ def lowered(fn, *args):
 
 @pytest.mark.usefixtures("two_cores")
 @pytest.mark.parametrize("count", [4, 5])
+@pytest.mark.costly
 def test_spread_tasks_give_the_untuned_gradient(count):
     gradient, args = jax.jit(jax.value_and_grad(meta_loss, (0, 1))), arguments(count)
     text = lowered(gradient, *args)
@@ -61,6 +62,7 @@ def test_spread_tasks_give_the_untuned_gradient(count):
 
 
 @pytest.mark.usefixtures("two_cores")
+@pytest.mark.costly
 def test_a_spread_run_resumes_and_its_result_goes_on_outside_jit(tmp_path):
     w, data = arguments(4)
     outer = mg.Learner(meta_loss, optax.sgd(0.01))
@@ -88,6 +90,7 @@ def test_what_would_not_pay_or_was_chosen_is_not_spread():
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+@pytest.mark.costly
 def test_use_cores_keeps_to_the_affinity_and_comes_before_jax_starts():
     code = """if True:
         import os, jax, metagrad as mg

@@ -91,6 +91,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.costly
 def test_every_transformation_agrees(name):
     point, fn = random_like(POINT, 0, 0.5), FUNCTIONS["with an accuracy"]
     actual, expected = (TRANSFORMS[name](objective(m, fn))(point) for m in (early, by_vmap))

@@ -57,6 +57,7 @@ def arguments():
 
 
 @pytest.mark.parametrize("name", MOVED | KEPT)
+@pytest.mark.costly
 def test_two_orders_equal_the_native_ones(name):
     block, (x, scale) = (MOVED | KEPT)[name], arguments()
 

@@ -59,6 +59,7 @@ def is_factored(fn, *args):
     ("model", "optimizer", "steps"),
     [(plain, decayed, 3), (tied_and_transposed, optax.sgd, 2), (over_tokens, optax.sgd, 1)],
 )
+@pytest.mark.costly
 def test_the_meta_gradient_is_that_of_the_untuned_run(model, optimizer, steps):
     total, meta = meta_loss(model, optimizer, steps)
     assert is_factored(total, meta)
@@ -79,6 +80,7 @@ def test_first_order_steps_stay_first_order():
 
 
 @pytest.mark.usefixtures("optimised")
+@pytest.mark.costly
 def test_no_task_has_a_kernel_of_its_own():
     total, meta = meta_loss(plain, optax.sgd, 3)
     meta["params"] = {"first": jnp.zeros((300, 300)), "head": jnp.zeros((300, 3))}

@@ -39,6 +39,7 @@ def test_value_and_gradient_equal_the_native_ones_even_on_ties(name):
 
 
 @pytest.mark.parametrize("name", POOLS)
+@pytest.mark.costly
 def test_second_order_has_full_precision_in_both_modes(name):
     ours, native, shape = pools(name)
     x, direction = random_like([jnp.zeros(shape)] * 2, 0)

@@ -143,6 +143,7 @@ def test_a_rewrite_stores_what_the_users_policy_says(is_inside):
 
 
 @pytest.mark.parametrize(("value", "shown"), [("0", "False"), ("off", "Set it to 0")])
+@pytest.mark.costly
 def test_the_environment_sets_the_default(value, shown):
     command = [sys.executable, "-c", "import metagrad; print(metagrad.config.is_tuning())"]
     environment = os.environ | {"METAGRAD_TUNING": value}

@@ -101,6 +101,7 @@ def test_what_jax_freezes_is_frozen_alike(wrapper):
 
 @pytest.mark.parametrize("size", [2, 100_000])
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.int8])
+@pytest.mark.costly
 def test_an_array_written_in_place(size, dtype):
     target = np.ones(size, dtype)
     learner = mg.Learner(lambda w, *_: ((w - target) ** 2).mean(), optax.sgd(0.5))

@@ -53,6 +53,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.costly
 def test_in_a_loop_in_the_loss(name):
     fn = lambda t: trained(lambda w, *_: LOSSES[name](w) / 4, t)  # noqa: E731
     assert_exact_at_zero(fn, forward=name == "map")
@@ -60,6 +61,7 @@ def test_in_a_loop_in_the_loss(name):
 
 @pytest.mark.usefixtures("tuning", "jax_options")
 @pytest.mark.parametrize("mixed_mode", [False, True])
+@pytest.mark.costly
 def test_in_a_checkpoint_and_a_backward_rule_under_any_option(mixed_mode):
     def loss(w, *_):
         bent = jax.custom_vjp(jnp.sin)
@@ -70,6 +72,7 @@ def test_in_a_checkpoint_and_a_backward_rule_under_any_option(mixed_mode):
 
 
 @pytest.mark.usefixtures("tuning")
+@pytest.mark.costly
 def test_ctc_with_a_zero_head():
     x, labels = jnp.sin(jnp.arange(12.0)).reshape(1, 4, 3), jnp.array([[1, 2]])
 
@@ -84,6 +87,7 @@ def centred(w):
 
 
 @pytest.mark.parametrize("checkpoints", ["off", "auto", 5, 2])
+@pytest.mark.costly
 def test_in_the_unrolls_own_scan_up_to_third_order(checkpoints):
     def ours(w):
         step = lambda w, _: (centred(w), None)  # noqa: E731
@@ -105,6 +109,7 @@ def test_in_the_loop_over_tasks():
     assert_exact_at_zero(jax.grad(total))
 
 
+@pytest.mark.costly
 def test_under_implicit():
     def minimum(t):
         return mg.implicit(lambda w: mapped(softplus, w) - (1.5 + t) * w, 0.0)
@@ -132,6 +137,7 @@ def test_a_rule_may_apply_a_custom_function_to_its_tangent():
 
 @pytest.mark.parametrize("place", ["loss", "step"])
 @pytest.mark.parametrize("own", [jax.grad, jax.jacfwd, lambda fn: jax.grad(jax.jit(fn))])
+@pytest.mark.costly
 def test_under_a_derivative_that_the_user_takes(own, place):
     """As in a gradient penalty, or a step written by hand."""
 

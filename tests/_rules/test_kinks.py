@@ -35,6 +35,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("mixed_mode", [False, True])
 @pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.costly
 def test_any_other_is_nan_or_right_at_zero_and_right_elsewhere(name, mixed_mode):
     def run(w):
         return trained(lambda w, *_: OTHERS[name](w) / 9, w, mixed_mode=mixed_mode)

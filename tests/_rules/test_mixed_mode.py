@@ -38,6 +38,7 @@ def trained(meta, mixed_mode=True, first_order=False):
     return learner.evaluate(state, meta["x"][0]).loss + info.loss.sum() + info.aux.sum()
 
 
+@pytest.mark.costly
 def test_grad_and_jvp_match_finite_differences():
     meta = make_meta()
     grads, value = jax.jit(jax.grad(trained))(meta), jax.jit(lambda m: trained(m, False))
@@ -93,6 +94,7 @@ def first_order(fn, meta):
     "transform",
     [vmap_of_grad, grad_of_vmap, forward_over_reverse, reverse_over_reverse, first_order],
 )
+@pytest.mark.costly
 def test_it_changes_no_derivative(transform):
     mixed, plain = (
         jax.jit(functools.partial(transform, functools.partial(trained, mixed_mode=flag)))(

@@ -32,6 +32,7 @@ def solved(adjoint):
 
 
 @pytest.mark.parametrize("adjoint", [diffrax.RecursiveCheckpointAdjoint, diffrax.BacksolveAdjoint])
+@pytest.mark.costly
 def test_an_adjoint_that_cannot_be_differentiated(adjoint):
     with pytest.raises(ValueError, match=r"ODE solver.*DirectAdjoint"):
         jax.make_jaxpr(jax.grad(lambda t: trained(solved(adjoint()), t)))(0.0)

@@ -94,6 +94,7 @@ def in_chunks(fn):
         lambda fn: jax.grad(functools.partial(fn, truncate=7, until=lambda carry: carry[1] >= 8)),
     ],
 )
+@pytest.mark.costly
 def test_transformations_agree_with_a_plain_scan(transform):
     actual, expected = (
         jax.jit(transform(functools.partial(wave, checkpoints=budget)))(0.7)
@@ -103,6 +104,7 @@ def test_transformations_agree_with_a_plain_scan(transform):
 
 
 @pytest.mark.parametrize("inner", [jax.grad, jax.jacfwd])
+@pytest.mark.costly
 def test_reverse_mode_of_a_derivative_names_the_budget_that_restores_it(inner):
     def second(budget):
         return jax.jit(jax.grad(inner(functools.partial(wave, checkpoints=budget))))(0.7)

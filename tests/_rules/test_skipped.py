@@ -30,6 +30,7 @@ def test_a_scalar():
 @pytest.mark.parametrize(
     ("name", "bad"), [*((name, np.nan) for name in OPTIMIZERS), ("sgd", np.inf)]
 )
+@pytest.mark.costly
 def test_a_network_in_which_some_entries_stay_finite(name, bad):
     """ReLU masks the NaN for one bias, and the last term never meets it. `t` weighs both terms."""
     start = random_like({"w": np.zeros((3, 4)), "b": np.zeros(4), "other": np.zeros(2)}, 0)

@@ -124,6 +124,7 @@ def in_two_phases(weights):
 
 
 @pytest.mark.parametrize("stored", [{}, {"checkpoints": 2, "group": 3}])
+@pytest.mark.costly
 def test_many_queries_get_a_score_per_token(stored, tmp_path, capsys):
     options = {"queries": X[:4], "directory": tmp_path if stored else None, "progress": True}
     found = attribution.influence(in_two_phases, jnp.dot, (60, 3), **options, **stored)

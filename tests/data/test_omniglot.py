@@ -160,6 +160,7 @@ def test_bad_arguments(arguments, error, message):
         data.omniglot(**arguments)
 
 
+@pytest.mark.costly
 def test_real_splits_share_no_drawing_even_when_turned(real_data):
     splits = jax.device_get(jax.tree.leaves(data.omniglot(real_data)))
     assert [part.shape for part in splits] == [(n, 20, 28, 28, 1) for n in (1100, 100, 423)]

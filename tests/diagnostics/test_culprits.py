@@ -50,6 +50,7 @@ def place(loss, expression):
         (magnitude_in_a_scan, "jnp.abs(row + 0j)"),
     ],
 )
+@pytest.mark.costly
 def test_trajectory_names_the_operation(loss, expression):
     learner = mg.Learner(loss, optax.sgd(0.1))
     start, feed = learner.init(jnp.zeros((2, 2))), mg.repeat(None, 2)

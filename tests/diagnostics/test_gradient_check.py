@@ -47,6 +47,7 @@ def wrong_leaves(report):
 
 
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.relu])
+@pytest.mark.costly
 def test_a_right_gradient_passes_and_one_faulty_leaf_is_named(precision, activation):
     fn = meta_loss(activation)
     grad = jax.jit(jax.grad(fn))

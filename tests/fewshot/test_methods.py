@@ -208,6 +208,7 @@ METHODS = {
 
 
 @pytest.mark.parametrize("name", METHODS)
+@pytest.mark.costly
 def test_one_interface_with_statistics_and_dropout(name, float32):
     net = mg.models.split(Network(nnx.Rngs(0)))
     tasks = mg.data.episodes(

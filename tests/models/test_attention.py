@@ -26,6 +26,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+@pytest.mark.costly
 def test_the_answer_is_jaxs(options):
     expected = jax.nn.dot_product_attention(Q, K, V, **options)
     assert_close(mg.models.attention(Q, K, V, **options), expected, 1e-5, 1e-5)
@@ -56,6 +57,7 @@ def test_the_meta_gradient_is_jaxs():
     assert_close(found, expected, 1e-4, 1e-7)
 
 
+@pytest.mark.costly
 def test_the_meta_gradients_memory_is_linear_in_the_length(optimised):
     short, long = (
         temp_bytes(meta_gradient(mg.models.attention), jnp.ones(3), jnp.zeros((1, length, 2, 8)))

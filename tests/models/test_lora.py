@@ -45,6 +45,7 @@ def output(net, params, x=X):
 
 
 @pytest.mark.parametrize("build", [linen, of_nnx, equinox])
+@pytest.mark.costly
 def test_it_starts_as_the_model_and_equals_the_merged_one(build):
     base, run = build()
     net = mg.models.lora(base, KEY, rank=2, scale=0.5)

@@ -63,6 +63,7 @@ def assert_each_leaf_has_the_right_gradient(objective, params):
         np.testing.assert_allclose(dot(grads, direction), slope, 1e-6, 2e-9, err_msg=name)
 
 
+@pytest.mark.costly
 def test_gradients_through_convolution_dropout_and_running_statistics(library):
     net = split(*image_model(library, 0.3))
 
@@ -77,6 +78,7 @@ def test_gradients_through_convolution_dropout_and_running_statistics(library):
     assert_each_leaf_has_the_right_gradient(objective, random_like(net.params, seed=0))
 
 
+@pytest.mark.costly
 def test_gradients_through_tied_embedding_lstm_gru_attention_and_weight_norm(library):
     net = split(*zoo.TOKEN_MODELS[library]())
     tokens = jnp.array([[0, 1, 2], [3, 4, 1]])
@@ -172,6 +174,7 @@ def test_only_transductive_evaluation_looks_at_the_other_queries(library, transd
         assert_close(model_state, net.model_state)
 
 
+@pytest.mark.costly
 def test_masks_differ_by_layer_example_step_and_task_and_are_replayed(library):
     net, ones = split(*zoo.MASK_MODELS[library]()), jnp.ones((2, 32))
 

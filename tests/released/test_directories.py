@@ -71,6 +71,7 @@ def unbroken(call):
 
 @pytest.mark.parametrize("assume_same", [False, True])
 @pytest.mark.parametrize("sample", SAMPLES)
+@pytest.mark.costly
 def test_a_run_ends_as_an_unbroken_one(sample, assume_same, tmp_path, capsys):
     directory, call = shutil.copytree(RELEASE / sample, tmp_path / "run"), call_of(sample)
     assert_close(call(directory, assume_same=assume_same), unbroken(call), 1e-3, 1e-5)

@@ -58,6 +58,7 @@ def agree(transform, actual, expected, *args, rtol=1e-8):
 
 
 @pytest.mark.parametrize("name", SOLVERS)
+@pytest.mark.costly
 def test_ridge_gradient_matches_the_closed_form(name):
     agree(jax.value_and_grad, lambda d: by_implicit(d, Y, SOLVERS[name]), closed_form, LOG_DECAY)
 
@@ -67,10 +68,12 @@ def test_ridge_gradient_matches_the_closed_form(name):
     [jax.jacfwd, jax.hessian, lambda fn: jax.jacrev(jax.grad(fn))],
     ids=["jacfwd", "hessian", "reverse twice"],
 )
+@pytest.mark.costly
 def test_other_modes_and_orders_match_the_closed_form(transform):
     agree(transform, by_implicit, closed_form, LOG_DECAY)
 
 
+@pytest.mark.costly
 def test_works_without_jit_on_a_model_trained_earlier():
     trained = np.asarray(ridge_solution(LOG_DECAY))
     grad = jax.grad(lambda d: validation(mg.implicit(lambda w: ridge(w, d), trained, solver=TIGHT)))
@@ -95,12 +98,14 @@ def test_a_converged_unroll_gives_the_same_gradient():
     )
 
 
+@pytest.mark.costly
 def test_accepts_an_optimizer_that_has_no_reverse_mode():
     agree(
         jax.grad, lambda d: after_training(d, 12, optax.lbfgs()), closed_form, LOG_DECAY, rtol=1e-5
     )
 
 
+@pytest.mark.costly
 def test_memory_does_not_depend_on_the_inner_step_count():
     short, long = (
         temp_bytes(jax.grad(lambda d, n=steps: after_training(d, n, optax.adam(0.1))), LOG_DECAY)
@@ -110,6 +115,7 @@ def test_memory_does_not_depend_on_the_inner_step_count():
 
 
 @pytest.mark.parametrize("name", ["cg", "minres", "plain"])
+@pytest.mark.costly
 def test_gradient_scales_with_the_outer_loss_in_float32(float32, name):
     def plain(matvec, b):  # knows nothing of scale, and divides 0 by 0
         x, residual, direction = 0 * b, b, b
@@ -149,6 +155,7 @@ TARGETS = rng.normal(size=(3, 12))
     ],
     ids=["vmap", "checkpointed scan", "chunks"],
 )
+@pytest.mark.costly
 def test_second_order_survives_other_transformations(over_tasks):
     def slope_and_curvature(fn):
         grad = jax.grad(lambda d: over_tasks(lambda y: fn(d, y)).sum())
@@ -166,6 +173,7 @@ def test_one_minimum_may_serve_a_batch_of_objectives():
     assert_close(jax.jit(jax.jacrev(minimum))(0.0), np.arange(3.0))
 
 
+@pytest.mark.costly
 def test_matches_finite_differences_on_a_tree_with_closed_over_integers_and_keys():
     def meta_loss(meta, labels, key):
         @jax.jit
@@ -235,6 +243,7 @@ def test_the_solver_may_close_over_traced_settings():
     assert_close(jax.jit(jax.grad(minimum))(3.0, 1.0), 0.5)
 
 
+@pytest.mark.costly
 def test_convolutions_take_the_tuned_path():
     images, targets = rng.normal(size=(2, 2, 1, 5, 5))
 

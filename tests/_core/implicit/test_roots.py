@@ -48,6 +48,7 @@ def solved(step, steps=2000, **options):
 
 
 @pytest.mark.parametrize(("step", "held_at"), [(lasso, 0), (boxed, 0.15), (equilibrium, None)])
+@pytest.mark.costly
 def test_both_modes_and_second_order(step, held_at):
     plain = jax.jit(lambda meta: iterated(step, meta))
     if held_at is not None:
@@ -80,6 +81,7 @@ def test_both_modes_and_second_order(step, held_at):
 @pytest.mark.parametrize(
     "solver", [None, solvers.gmres(restart=2), solvers.dense(), solvers.neumann(80, step_size=1)]
 )
+@pytest.mark.costly
 def test_trees_under_vmap_with_any_solver(solver):
     matrix = np.eye(6) - W
 
@@ -133,6 +135,7 @@ def test_gmres_on_random_systems_of_any_scale(float32):
         (lambda meta: mg.root(lambda x: x**3 - meta + META, jnp.zeros(2)), "solvers.gmres stopped"),
     ],
 )
+@pytest.mark.costly
 def test_a_wrong_derivative_is_nan_and_warns(solution, words):
     with warnings.catch_warnings(record=True, action="always") as caught:
         found = np.asarray(jax.jit(jax.grad(lambda meta: solution(meta).sum()))(META))

@@ -76,6 +76,7 @@ def run(transform, solution, point):
     ],
 )
 @pytest.mark.parametrize("transform", [jax.grad, jax.jacfwd])
+@pytest.mark.costly
 def test_it_warns_once(problem, words, transform):
     with pytest.warns(solvers.ConvergenceWarning, match=f"no smooth minimum.*{words}") as caught:
         assert np.isnan(run(transform, *problem())).all()
@@ -89,6 +90,7 @@ def test_under_vmap_a_bad_point_spoils_only_itself():
     np.testing.assert_allclose(found, [[1, 1], [np.nan, np.nan]])
 
 
+@pytest.mark.costly
 def test_it_is_quiet_at_a_smooth_minimum_and_when_asked_to_be(recwarn, float32):
     solution, point = lasso(0.1)
     assert_close(run(jax.grad, solution, point + 1.1), np.ones(2), 1e-5)
@@ -100,6 +102,7 @@ def test_it_is_quiet_at_a_smooth_minimum_and_when_asked_to_be(recwarn, float32):
 
 
 @pytest.mark.parametrize("by", [mg.implicit, lambda f, w: mg.root(jax.grad(f), w)])
+@pytest.mark.costly
 def test_a_large_intercept_hides_no_weight_that_has_not_arrived(by, float32):
     rng, scales, mask = np.random.default_rng(1), np.array([1, 1, 0.03]), np.array([1.0, 1, 1, 0])
     x = rng.normal(size=(200, 3)) * scales
@@ -118,6 +121,7 @@ def test_a_large_intercept_hides_no_weight_that_has_not_arrived(by, float32):
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.costly
 def test_a_flat_direction_and_an_unused_weight_raise_no_alarm(seed, dtype):
     """Softmax regression whose biases have no decay, trained to convergence."""
     rng = np.random.default_rng(seed)

@@ -19,6 +19,7 @@ def errors(w, x, y):
 
 
 @pytest.mark.parametrize(("parts", "mixed_mode"), [(3, True), (2, False), (7, "auto"), (99, True)])
+@pytest.mark.costly
 def test_a_mean_loss_gives_the_whole_batchs_answer_to_third_order(parts, mixed_mode):
     def trained(scale, **options):
         def loss(w, batch, ctx):

@@ -26,6 +26,7 @@ def error(w, x):
 @pytest.mark.parametrize(
     "options", [{}, {"mixed_mode": True, "checkpoints": 2}, {"optimizer": optax.adam(0.1, eps=0.1)}]
 )
+@pytest.mark.costly
 def test_each_device_takes_its_own_gradient(options):
     def own(w, x):
         return trained(lambda w, *_: error(w, x), w, **options)

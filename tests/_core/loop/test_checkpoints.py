@@ -37,6 +37,7 @@ def promised(steps):
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 13, 64, 97, 360, 1009])
+@pytest.mark.costly
 def test_the_budget_never_changes_the_answer(steps):
     rng = np.random.default_rng(steps)
     xs = rng.normal(size=steps)
@@ -97,6 +98,7 @@ def test_the_program_does_not_grow_with_the_steps(width):
 
 
 @pytest.mark.parametrize("steps", [10**6, 1_000_003])
+@pytest.mark.costly
 def test_a_million_steps_fit_in_32_megabytes(steps):
     rate, start = 1e-6, jnp.ones(100)
     compiled = jax.jit(jax.grad(lambda r, w: decay(r, w, steps))).lower(rate, start).compile()

@@ -34,6 +34,7 @@ def make_meta(steps, seed=0):
 
 
 @pytest.mark.parametrize("seed", range(1, 3))
+@pytest.mark.costly
 def test_it_equals_a_python_loop_of_any_step(seed):
     rng = np.random.default_rng(seed)
     steps = int(rng.integers(1, 12))
@@ -62,6 +63,7 @@ def test_it_equals_a_python_loop_of_any_step(seed):
 
 
 @pytest.mark.parametrize("checkpoints", ["auto", "off", 7, 6])
+@pytest.mark.costly
 def test_grad_and_jvp_equal_a_python_loop(checkpoints):
     meta = make_meta(7)
     direction = random_like(meta, 5)
@@ -72,6 +74,7 @@ def test_grad_and_jvp_equal_a_python_loop(checkpoints):
 
 
 @pytest.mark.parametrize("checkpoints", ["auto", 6])
+@pytest.mark.costly
 def test_second_order_and_vmap(checkpoints):
     params, rate, batches = make_meta(7)
 
@@ -85,6 +88,7 @@ def test_second_order_and_vmap(checkpoints):
 
 
 @pytest.mark.parametrize("cut", [0, 2, 7])
+@pytest.mark.costly
 def test_where_it_is_cut_changes_nothing(cut):
     def run(meta, cuts):
         params, rate, batches = meta
@@ -146,6 +150,7 @@ def test_loaded_batches_are_never_stored():
 @pytest.mark.parametrize(
     "options", [{"checkpoints": 16}, {}, {"until": lambda state: state.params["head"][0] > 9}]
 )
+@pytest.mark.costly
 def test_a_frozen_body_adds_nothing_per_stored_state(options):
     params = {"body": jnp.ones((3000, 40)), "head": jnp.ones(40)}
     batch = jnp.ones((1, 3000)), jnp.ones(1)
@@ -278,6 +283,7 @@ def test_a_stopped_task_stays_put_and_gives_no_nan(checkpoints):
 
 
 @pytest.mark.parametrize("kept", [0, 2, 5, 9])
+@pytest.mark.costly
 def test_truncate_makes_the_earlier_state_a_constant(kept):
     meta, cut = make_meta(5), max(0, 5 - kept)
 

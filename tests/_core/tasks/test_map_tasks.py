@@ -26,6 +26,7 @@ def weighted(scores):
 
 
 @pytest.mark.parametrize("chunk", ["auto", 1, 3, 4, COUNT, 100])
+@pytest.mark.costly
 def test_the_chunk_never_changes_the_answer(chunk):
     def ours(params, rate, tasks):
         return weighted(
@@ -62,6 +63,7 @@ def test_it_equals_vmap_for_any_tree(chunk, count):
     ("width", "rows", "form"),
     [(200, 10, "low-rank steps"), (200, 40, "1 at a time"), (256, 64, "at a time")],
 )
+@pytest.mark.costly
 def test_costly_tasks_get_another_form_and_the_same_gradient(width, rows, form):
     params = random_like({"body": jnp.zeros((width, width)), "head": jnp.zeros(width)}, 0, 0.1)
     tasks = random_like((jnp.zeros((5, rows, width)), jnp.zeros((5, rows))), 1)
@@ -99,6 +101,7 @@ normalise_cotangent.defvjp(lambda x: (normalise_cotangent(x), None), lambda _, g
         (lambda p: p, lambda p: p, {"mixed_mode": True}),
     ],
 )
+@pytest.mark.costly
 def test_rules_on_shared_values_act_as_under_vmap(shared, in_loss, flags, monkeypatch):
     monkeypatch.setattr("metagrad._cpu.tasks.THREADED_FLOPS", 0)  # as if the tasks were large
 

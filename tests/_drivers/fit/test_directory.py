@@ -127,6 +127,7 @@ mg.fit(*noisy_run(), directory=sys.argv[1], save_every=4, callback=arm)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@pytest.mark.costly
 def test_a_real_kill_while_saving(tmp_path, expected):
     command = [sys.executable, "-c", KILLED_INSIDE_ORBAX, tmp_path]
     child = subprocess.run(command, cwd=Path(__file__).parents[3], capture_output=True, text=True)

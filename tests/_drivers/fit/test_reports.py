@@ -56,6 +56,7 @@ def test_stop_and_logger_need_no_directory():
     assert seen == [2, 4, 6, 8, 10]
 
 
+@pytest.mark.costly
 def test_the_best_state_and_the_stop_survive_a_kill(tmp_path, monkeypatch):
     live, snapshots, replace = tmp_path / "live", [], files.replace
 

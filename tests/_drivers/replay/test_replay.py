@@ -51,6 +51,7 @@ def decay(rate):
     ("checkpoints", "group", "on_disk"),
     [("auto", "auto", False), (1, 2, True), (3, 1, False), (100, 3, True)],
 )
+@pytest.mark.costly
 def test_any_budget_gives_jacrev_of_unroll(checkpoints, group, on_disk, tmp_path):
     found = replay(tmp_path if on_disk else None, checkpoints=checkpoints, group=group)
     assert_close(found, expected())
@@ -71,6 +72,7 @@ def test_queries_are_the_rows_of_a_vector():
 
 
 @pytest.mark.parametrize("steps", [0, 1, 5])
+@pytest.mark.costly
 def test_batches_that_are_loaded_from_keys_or_repeated(steps):
     keys = jax.random.split(jax.random.key(1), steps)
 
@@ -133,6 +135,7 @@ def test_the_rows_that_fill_the_last_group_do_not_go_back():
     assert len(passed) == 3 * 2
 
 
+@pytest.mark.costly
 def test_the_device_holds_a_few_states_and_the_compilations_do_not_grow(monkeypatch, tmp_path):
     def watched(*args, original=Programs.retreat):
         held.append(sum(x.size // 1000 for x in jax.live_arrays() if x.shape[-1:] == (1000,)))
@@ -180,6 +183,7 @@ def test_training_that_does_not_repeat_itself_is_caught(checkpoints):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.costly
 def test_a_sharded_state_and_tasks_on_a_mesh(kind, tmp_path):
     mesh = jax.make_mesh((4,), ("tasks",), (kind,))
     spec = PartitionSpec("tasks" if kind == AxisType.Auto else None)

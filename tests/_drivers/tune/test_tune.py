@@ -57,6 +57,7 @@ def test_a_thousand_entries_of_all_sizes(float32):
     assert all((run.hyper > 0).all() and run.hyper.dtype == np.float32 for run in result.history)
 
 
+@pytest.mark.costly
 def test_signs_and_bounds():
     start = {"free": 0.0, "warm": np.array([0.0, 0.5]), "in": {"a": 0.5, "b": 1.0, "c": 0.5}}
     target = {"free": -3.0, "warm": -1.0, "in": {"a": -0.5, "b": 0.3, "c": 5.0}}
@@ -111,6 +112,7 @@ def test_the_covariance_of_slopes_is_the_kernels_derivative():
     ],
     ids=["ripples", "stairs"],
 )
+@pytest.mark.costly
 def test_a_rough_loss_is_noticed_and_still_lowered(loss, entries):
     with pytest.warns(RuntimeWarning, match="meta-loss is rough"):
         result = tune(lambda x: loss(x.mean()), np.ones(entries), runs=30)

@@ -61,6 +61,7 @@ MODELS = [
 
 
 @pytest.mark.parametrize(("build", "inputs", "tolerance"), MODELS)
+@pytest.mark.costly
 def test_logits_statistics_and_a_meta_gradient_are_pytorchs(build, inputs, tolerance):
     torch.manual_seed(0)
     assert_same_as_torch(build(), inputs, lambda output: output.logits, tolerance)
@@ -86,6 +87,7 @@ def test_the_output_keeps_its_type_and_a_merged_model_is_saved_tied(float32, tmp
     )
 
 
+@pytest.mark.costly
 def test_default_attention_takes_memory_linear_in_the_length(float32, optimised):
     net = mg.models.split(gpt2(0.1, n_positions=4096))
 
@@ -97,6 +99,7 @@ def test_default_attention_takes_memory_linear_in_the_length(float32, optimised)
     assert plan.working_bytes < 2 * 4096**2 * 4  # the scores, once
 
 
+@pytest.mark.costly
 def test_lora_on_gpt2_adapts_each_conv1d_and_folds_in(float32):
     net = mg.models.lora(mg.models.split(gpt2().requires_grad_(False)), jax.random.key(0), rank=2)
     shapes = jax.tree.map(np.shape, net.params["transformer"])

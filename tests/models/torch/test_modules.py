@@ -108,6 +108,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("build", CASES.values(), ids=CASES)
+@pytest.mark.costly
 def test_the_output_the_buffers_and_a_meta_gradient_are_pytorchs(build):
     torch.manual_seed(0)
     assert_same_as_torch(build(), {"x": X})

@@ -1,14 +1,20 @@
 """Switches that change how fast a program runs, and never its answer."""
 
 import contextlib
+import ctypes
 import os
-from collections.abc import Iterator
+import platform
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import jax
 
 from metagrad._checks import whole_number
+from metagrad._limits import available_cores
 
 __all__ = ["tuning", "use_cores"]
+
+Result = TypeVar("Result")
 
 
 def _tuning_by_default() -> bool:
@@ -22,6 +28,9 @@ def _tuning_by_default() -> bool:
 _tuning = jax.make_user_context(_tuning_by_default())
 _outlining = jax.make_user_context(False)
 _cores = 1
+# glibc gives a large block back when it is freed, so each call would get its working memory from
+# the system page by page. M_MMAP_MAX and M_TRIM_THRESHOLD make the main thread's heap keep it.
+_REUSING_MEMORY = {-4: 0, -1: -1}
 
 
 @contextlib.contextmanager
@@ -70,7 +79,8 @@ def use_cores(count: int | None = None) -> None:
     """Make a JAX device of each CPU core, over which `map_tasks` may then spread its tasks.
 
     Call it before JAX computes anything. What a jitted function with spread tasks returns lies on
-    all those devices, so its arguments must not be committed to a single one.
+    all those devices, so its arguments must not be committed to a single one. On Linux, the process
+    then also keeps the memory that a call frees, for the next call.
 
     Args:
         count: The most cores to use. By default, all that the process may run on.
@@ -89,6 +99,10 @@ def use_cores(count: int | None = None) -> None:
             "the imports, before any array is made. In a notebook, restart the kernel first."
         ) from error
     _cores = cores
+    if platform.libc_ver()[0] == "glibc":
+        jax.config.update("jax_cpu_enable_async_dispatch", False)  # so that thread allocates
+        for option, value in _REUSING_MEMORY.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def cores_in_use() -> int:
@@ -96,6 +110,12 @@ def cores_in_use() -> int:
     return _cores
 
 
-def available_cores() -> int:
-    """How many cores this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def at_full_precision(fn: Callable[..., Result]) -> Callable[..., Result]:
+    """`fn`, whose products an accelerator does not round unless the user has asked for that."""
+
+    def run(*args: Any, **kwargs: Any) -> Result:
+        asked = jax.config.values["jax_default_matmul_precision"]
+        with jax.default_matmul_precision(asked or "highest"):
+            return fn(*args, **kwargs)
+
+    return run

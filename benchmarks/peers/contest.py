@@ -40,7 +40,7 @@ class Result:
 
 def _serve(side: str, workload: Workload, pipe: Connection) -> None:
     try:
-        if side in PEERS:
+        if side in (*PEERS, "double backward"):
             warnings.simplefilter("ignore", FutureWarning)  # the peers use old parts of PyTorch
             from benchmarks.peers.torch_programs import build
         else:

@@ -4,10 +4,8 @@ import resource
 import sys
 from collections.abc import Callable
 
-import higher
 import numpy as np
 import torch
-import torchopt
 from torch import Tensor
 
 from benchmarks.peers.torch_networks import Network, channels_first_axes, mean_loss, to_torch_layout
@@ -26,6 +24,8 @@ def _batch_loss(network: Callable[[Tensor], Tensor], data: Data, rows: Tensor) -
 
 
 def with_higher(workload: Workload, network: Network, data: Data) -> None:
+    import higher
+
     if workload.kind == "run":
         adam = torch.optim.Adam(network.parameters(), workload.rate, eps=ADAM_EPS)
         with higher.innerloop_ctx(network, adam, copy_initial_weights=False) as (adapted, inner):
@@ -44,6 +44,8 @@ def with_higher(workload: Workload, network: Network, data: Data) -> None:
 
 
 def with_torchopt(workload: Workload, network: Network, data: Data) -> None:
+    import torchopt
+
     start = torchopt.extract_state_dict(network, by="reference")
     if workload.kind == "run":
         # `use_accelerated_op=True` is no faster on a CPU, and its gradient is off by 2%.
@@ -76,7 +78,32 @@ def with_torch_func(workload: Workload, network: Network, data: Data) -> None:
     torch.func.vmap(task_loss)(*tasks).mean().backward()
 
 
-PROGRAMS = {"higher": with_higher, "TorchOpt": with_torchopt, "torch.func": with_torch_func}
+def with_double_backward(workload: Workload, network: Network, data: Data) -> None:
+    """Adam by hand, for a machine that has PyTorch alone."""
+    params = dict(network.named_parameters())
+    means, squares = (dict.fromkeys(params, 0.0) for _ in range(2))
+
+    def apply(x: Tensor) -> Tensor:
+        return torch.func.functional_call(network, params, (x,))
+
+    for step, rows in enumerate(data["order"], start=1):
+        loss = _batch_loss(apply, data, rows)
+        grads = torch.autograd.grad(loss, list(params.values()), create_graph=True)
+        for name, grad in zip(list(params), grads, strict=True):
+            means[name] = 0.9 * means[name] + 0.1 * grad
+            squares[name] = 0.999 * squares[name] + 0.001 * grad**2
+            # The tiny constant gives the root a slope at zero.
+            scale = (squares[name] / (1 - 0.999**step) + 1e-30) ** 0.5 + ADAM_EPS
+            params[name] = params[name] - workload.rate / (1 - 0.9**step) * means[name] / scale
+    mean_loss(apply(data["query_x"]), data["query_y"]).backward()
+
+
+PROGRAMS = {
+    "higher": with_higher,
+    "TorchOpt": with_torchopt,
+    "torch.func": with_torch_func,
+    "double backward": with_double_backward,
+}
 
 
 def build(side: str, workload: Workload) -> Compiled:

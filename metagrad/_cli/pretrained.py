@@ -21,6 +21,8 @@ from metagrad._cli.out import require_own
 
 _MOST_SCORES = 2**29  # of all queries and tokens, which are in memory together
 _ROUNDS = 3
+_LIBRARY_BYTES = 1.2e9  # PyTorch, JAX and the compiler
+_STATES_IN_HAND = 12  # copies of what is trained, as states, cotangents and gradients
 _SHARE_OF_PEAK = 0.6  # of a large product's speed, which training reaches
 
 
@@ -149,6 +151,7 @@ def _blaming_the_rate() -> Iterator[None]:
 def _finetuning(train: Path, texts: data.Texts, options: dict[str, Any]) -> attribution.Finetuning:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    _say(f"Loading {options['model']}.")
     with _naming(train):
         return attribution.Finetuning(texts=texts, **options)
 
@@ -179,9 +182,13 @@ def _expect(job: attribution.Finetuning, trainings: int) -> None:
     square = jnp.ones((1024, 1024))
     fastest = min(timeit.repeat(lambda: (square @ square).block_until_ready(), number=1, repeat=5))
     seconds = trainings * job.settings["flops"] * fastest / (2 * 1024**3 * _SHARE_OF_PEAK)
-    disk = 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(job.start)) * job.settings["steps"]
+    trained = sum(leaf.nbytes for leaf in jax.tree.leaves(job.start))
+    disk = 3 * trained * job.settings["steps"]
     time = f"{seconds / 3600:.1f} hours" if seconds > 5400 else f"{2 + seconds / 60:.0f} minutes"
-    _say(f"Expect about {time}, and up to {disk / 1e9:.2f} GB of disk while it runs.")
+    memory = _LIBRARY_BYTES + 2 * job.settings["weight_bytes"] + job.settings["step_bytes"]
+    memory += _STATES_IN_HAND * trained
+    room = f"{memory / 1e9:.1f} GB of memory, and up to {disk / 1e9:.2f} GB of disk"
+    _say(f"Expect about {time} and {room} while it runs.")
 
 
 def _say(text: str) -> None:

@@ -13,7 +13,7 @@ from metagrad._cpu.side_by_side import side_by_side
 from metagrad._jaxpr.costs import measure
 from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.traits import Change, Trait
-from metagrad.config import available_cores
+from metagrad._limits import available_cores
 
 # Tasks run together only while their largest arrays leave room in a core's cache.
 _CACHED_BYTES = 256 * 2**10

@@ -1,5 +1,6 @@
 """Fine-tuning of a pretrained model, as the `train` and `measure` that attribution takes."""
 
+import dataclasses
 import os
 from typing import Any
 
@@ -15,14 +16,16 @@ from metagrad._core.learner.learner import Learner
 from metagrad._core.loop.feeds import each
 from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Context
-from metagrad._finetuning import head, pretrained
+from metagrad._finetuning import head, packing, pretrained
 from metagrad._finetuning.recipe import Recipe
 from metagrad._jaxpr.program import Program, compiled, trace
+from metagrad.config import at_full_precision
 from metagrad.data import Texts
 from metagrad.models._lora import thawed
 
 # A meta-gradient's bytes per token, for each unit of a layer's width and each word predicted.
 _BYTES_PER_UNIT, _BYTES_PER_WORD = 400, 24
+_BYTES_PER_UNIT_IN_A_LOOP = 80  # which stores only products
 # By whether it is LoRA, and whether a new head does most of the learning.
 _RATES = {(True, False): 8e-4, (True, True): 3e-5, (False, False): 1e-5, (False, True): 1e-6}
 _OFFSET, _OFFSET_BATCHES = "offset of the logits", 3
@@ -86,12 +89,15 @@ class Finetuning:
         used = np.flatnonzero(rows["mask"].any(1))
         config, words = module.config, 0 if self.classes else module.config.vocab_size
         units = config.num_hidden_layers * config.hidden_size
-        row_bytes = self.shape[1] * (_BYTES_PER_UNIT * units + _BYTES_PER_WORD * words)
+        is_looped = getattr(net._adapter, "stacks_layers", False)
+        per_unit = _BYTES_PER_UNIT_IN_A_LOOP if is_looped else _BYTES_PER_UNIT
+        row_bytes = self.shape[1] * (per_unit * units + _BYTES_PER_WORD * words)
         can_centre = has_new_head and head.last_layer(module)[1].bias is not None
         self._is_centred = can_centre and batch_size != 1
         rate = _RATES[self._is_lora, self._is_centred] if rate is None else rate
         self._recipe = Recipe.choose(len(used), row_bytes, epochs, batch_size, rate)
         self._order = self._recipe.order(used, seed)
+        self._lines: Any = None if self.classes else self._packed(module, rows, row_bytes)
         self._optimizer = self._recipe.optimizer()
         if self._is_centred:
             some = np.random.default_rng(seed).permutation(used)[:_CURVATURE_ROWS]
@@ -103,6 +109,7 @@ class Finetuning:
         counted = len(used) if self.classes else rows["mask"].sum()
         self._scale = float(self._order.size / self._recipe.epochs / counted)
         self._rows = jax.tree.map(jnp.asarray, rows)
+        lines = (self._order if self._lines is None else self._lines).shape[1]
         read = module.num_parameters(exclude_embeddings=True) + words * config.hidden_size
         self.settings: dict[str, Any] = vars(self._recipe) | {
             "lora": lora,
@@ -110,26 +117,37 @@ class Finetuning:
             "seed": seed,
             "cut": int(rows["cut"].sum()),
             "empty": len(texts) - len(used),
-            "flops": (4 if lora else 6) * read * self._order.size * self.shape[1],
+            "flops": (4 if lora else 6) * read * self._recipe.steps * lines * self.shape[1],
+            "weight_bytes": 4 * module.num_parameters(),
+            "step_bytes": row_bytes * lines // self._recipe.microbatches,
         }
 
     def train(self, weights: jax.Array) -> PyTree:
         """The parameters after training with a weight for each row, or for each token."""
         counts = self._class_counts(weights) if self._is_centred else None
 
-        def loss(params: PyTree, numbers: jax.Array, ctx: Context) -> jax.Array:
+        # The weights are looked up before the loss, so that a step back touches only those.
+        def load(numbers: jax.Array) -> PyTree:
+            if self._lines is not None:
+                return self._packed_batch(numbers, weights)
+            return numbers if self._is_centred else self._batch(numbers, weights)
+
+        def loss(params: PyTree, batch: PyTree, ctx: Context) -> jax.Array:
             if self._is_lora:
                 params = jax.tree.map_with_path(_frozen_if_down, params)
-            rows, own = self._batch(numbers, weights)
+            if self._lines is not None:
+                return self._scale * self._packed_loss(params, *batch)
             if not self._is_centred:
-                return self._scale * self._losses(params, rows, own).mean()
-            logits, offset = self._centred_logits(params, numbers, weights, counts)
+                return self._scale * self._losses(params, *batch).mean()
+            rows, own = self._batch(batch, weights)
+            logits, offset = self._centred_logits(params, batch, weights, counts)
             losses = _cross_entropy(logits + offset, rows["label"])
             return self._scale * (_row_weights(rows, own) * losses).mean()
 
+        feed = each(self._order if self._lines is None else self._lines, load)
         parts = 1 if self._is_centred else self._recipe.microbatches
         learner = Learner(loss, self._optimizer, microbatches=parts)
-        params = unroll(learner.step, learner.init(self.start), each(self._order))[0].params
+        params = unroll(learner.step, learner.init(self.start), feed)[0].params
         if not self._is_centred:
             return params
         last = self._order[-_OFFSET_BATCHES:].ravel()
@@ -164,6 +182,35 @@ class Finetuning:
     def _is_in_new_layer(self, path: tuple[Any, ...], _: jax.Array) -> bool:
         return ".".join(entry.key for entry in path).startswith(f"{self._new_layer}.")
 
+    def _packed(self, module: Any, rows: dict[str, np.ndarray], row_bytes: int) -> Any:
+        """The lines of each step, filled up to parts of equal size. None if rows stay padded."""
+        lengths = rows["mask"].sum(1)
+        lines = packing.lines_for(self._order, lengths, self.shape[1])
+        if lines is None or not packing.is_exact(module, rows["ids"][lengths.argmax(), :-1]):
+            return None
+        parts = Recipe.parts(lines.shape[1], row_bytes)
+        self._recipe = dataclasses.replace(self._recipe, microbatches=parts)
+        self._lengths = jnp.asarray(lengths)
+        return np.pad(lines, [(0, 0), (0, -lines.shape[1] % parts), (0, 0)], constant_values=-1)
+
+    def _packed_batch(self, lines: jax.Array, weights: jax.Array) -> tuple[jax.Array, ...]:
+        rows, positions = packing.places(lines, self._lengths, self.shape[1])
+        own = weights[rows, positions % weights.shape[1]] if weights.ndim > 1 else weights[rows]
+        ids, targets = (self._rows["ids"][rows, positions + shift] for shift in (0, 1))
+        return ids, rows, positions, targets, jnp.where(rows < 0, 0, own)
+
+    def _packed_loss(self, params: PyTree, *batch: jax.Array) -> jax.Array:
+        """As the mean over a padded batch."""
+        *tokens, targets, weights = batch
+        logits = self._apply(params, **packing.inputs(*tokens)).logits
+        share = self._lines.shape[1] / self._order.shape[1]
+        return share * (weights * _cross_entropy(logits, targets)).sum(1).mean()
+
+    def _apply(self, params: PyTree, *args: Any, **kwargs: Any) -> Any:
+        """Dropout is off, since it would make training rough."""
+        ctx = Context(jnp.int32(0), None, self._net.model_state, False)
+        return at_full_precision(self._net.apply)(params, ctx, *args, **kwargs)[0]
+
     def _each_loss(self, params: PyTree, rows: dict[str, Any]) -> jax.Array:
         return jax.lax.map(jax.checkpoint(lambda row: self.loss(params, row)), rows)
 
@@ -180,15 +227,14 @@ class Finetuning:
         return _row_weights(rows, weights) * losses
 
     def _logits(self, params: PyTree, rows: dict[str, Any], weights: jax.Array) -> jax.Array:
-        """Dropout is off, since it would make training rough."""
-        ctx, mask = Context(jnp.int32(0), None, self._net.model_state, False), rows["mask"]
+        mask = rows["mask"]
         if not self.classes:
-            return self._net.apply(params, ctx, rows["ids"][:, :-1])[0].logits
+            return self._apply(params, rows["ids"][:, :-1]).logits
         # A row has one loss, whose weight is its tokens' mean. The rest scales their embeddings.
         gains = 1 + mask * (weights - _row_weights(rows, weights)[:, None])
         seen = jnp.asarray(mask, jnp.int32).at[:, 0].set(1)  # or pooling an empty row gives NaN
         inputs = rows["ids"], seen, gains.astype(jnp.float32)
-        return self._net.apply(params, ctx, *inputs, method=_classify)[0]
+        return self._apply(params, *inputs, method=_classify)
 
     def _class_counts(self, weights: jax.Array) -> jax.Array:
         every = _row_weights(self._rows, weights.reshape(self.shape[0], -1))

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import psutil
 
 from metagrad._checks import PyTree, require_positive, whole_number
 from metagrad._jaxpr.memory import accelerator_bytes
+from metagrad._limits import total_memory
 
 _LEAST_STEPS, _MOST_EPOCHS = 15, 8
 _BATCHES_PER_EPOCH, _LEAST_BATCH, _MOST_BATCH = 3, 16, 256
@@ -42,8 +42,12 @@ class Recipe:
             epochs = min(math.ceil(_LEAST_STEPS / batches), _MOST_EPOCHS)
         require_positive(rate, "rate")
         steps = whole_number(epochs, "epochs", least=1) * batches
-        parts = math.ceil(batch_size / max(1, _part_bytes() // row_bytes))
-        return cls(epochs, batch_size, steps, rate, parts)
+        return cls(epochs, batch_size, steps, rate, cls.parts(batch_size, row_bytes))
+
+    @staticmethod
+    def parts(rows: int, row_bytes: int) -> int:
+        """Into how many micro-batches to cut so many rows."""
+        return math.ceil(rows / max(1, _part_bytes() // row_bytes))
 
     def order(self, rows: np.ndarray, seed: int) -> np.ndarray:
         """The row numbers for each step. -1 fills the batches up to parts of equal size."""
@@ -98,4 +102,4 @@ def _part_bytes() -> int:
     """By the device's whole memory: what is free would differ when the run resumes."""
     if limit := accelerator_bytes():
         return limit // 4
-    return min(_CPU_PART_BYTES, psutil.virtual_memory().total // 8)
+    return min(_CPU_PART_BYTES, total_memory() // 8)

@@ -182,9 +182,9 @@ class Digest(_Reader):
     def apply(self, equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
         primitive, params = equation.primitive, equation.params
         if (body := equations.called(equation)) is not None:
-            outer = self._call
-            self._call = outer or (equation if is_jax_function(equation) else None)
-            outputs, self._call = self.read(body, operands), outer
+            caller = self._call
+            self._call = caller or (equation if is_jax_function(equation) else None)
+            outputs, self._call = self.read(body, operands), caller
             return outputs
         results = [_type(var.aval) for var in equation.outvars]
         is_cast = primitive is primitives.convert_element_type_p

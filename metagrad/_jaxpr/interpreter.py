@@ -1,7 +1,8 @@
 """Evaluate a jaxpr with other values than arrays, or other rules than its own."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import jax
@@ -30,12 +31,19 @@ def interpret(
         return lift(atom.val) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        names = source_info_util.current_name_stack() + equation.source_info.name_stack
-        source = source_info_util.user_context(equation.source_info.traceback, name_stack=names)
-        with source, equation.ctx.manager:
+        with located(equation):
             results = apply(equation, list(map(read, equation.invars)))
         values.update(zip(equation.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+@contextlib.contextmanager
+def located(equation: JaxprEqn) -> Iterator[None]:
+    """Give what is traced within the source, the names and the settings of an equation."""
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    source = source_info_util.user_context(equation.source_info.traceback, name_stack=names)
+    with source, equation.ctx.manager:
+        yield
 
 
 def enter(

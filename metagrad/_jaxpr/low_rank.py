@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from metagrad._jaxpr.program import Program
 _RANK = 50  # an axis's label for `einsum`, beyond those of any operand
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LowRank:
     """`base`, if any, plus the product of two factors, whose leading axes are summed over.
@@ -27,7 +28,7 @@ class LowRank:
     base: jax.Array | None
     first: jax.Array
     last: jax.Array
-    axes: tuple[int, ...]
+    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     def factors(self, labels: list[int]) -> list[Any]:
         """The arguments of `einsum` for the low-rank term, whose axes have these labels."""
@@ -37,10 +38,16 @@ class LowRank:
         return [first, [_RANK, *own[:cut]], last, [_RANK, *own[cut:]]]
 
 
+class _Layers(NamedTuple):
+    """Like weights for a `scan`, with a row in each of their arrays for each layer."""
+
+    rows: LowRank
+
+
 def summed(value: Any) -> Any:
     """The weight that a `LowRank` stands for. Any other value as it is."""
     if not isinstance(value, LowRank):
-        return value
+        return jax.vmap(summed)(value.rows) if isinstance(value, _Layers) else value
     labels = list(range(len(value.axes)))
     term = jnp.einsum(*value.factors(labels), labels)
     return term if value.base is None else value.base + term
@@ -56,13 +63,34 @@ def _run(jaxpr: Any, inputs: list[Any]) -> list[Any]:
 
 
 def _apply(equation: Any, operands: list[Any]) -> Sequence[Any]:
-    if not any(isinstance(operand, LowRank) for operand in operands):
+    if not any(isinstance(operand, LowRank | _Layers) for operand in operands):
         return bind(equation, operands)
+    if equation.primitive is lax.stack_p and not equation.params["axis"]:
+        return _stacked(operands) or bind(equation, map(summed, operands))
     if equation.primitive is lax.scan_p:
         shared, carry, rows = scan_operands(equation, operands)
-        operands = [*shared, *carry, *map(summed, rows)]
-    results = enter(_run, equation, operands, summed) or on_factors(equation, operands)
-    return results or bind(equation, map(summed, operands))
+        operands = [
+            *shared,
+            *carry,
+            *(x.rows if isinstance(x, _Layers) else summed(x) for x in rows),
+        ]
+    if (results := enter(_run, equation, operands, summed)) is not None:
+        return results
+    is_plain = not any(isinstance(operand, _Layers) for operand in operands)
+    return (is_plain and on_factors(equation, operands)) or bind(equation, map(summed, operands))
+
+
+def _stacked(weights: list[Any]) -> list[_Layers] | None:
+    adapted = [x for x in weights if isinstance(x, LowRank)]
+    if len({(x.first.shape, x.last.shape, x.axes) for x in adapted}) != 1:
+        return None
+    if len(adapted) < len(weights):  # the others get a term of zero
+        zero = jax.tree.map(jnp.zeros_like, dataclasses.replace(adapted[0], base=None))
+        weights = [
+            x if isinstance(x, LowRank) else dataclasses.replace(zero, base=summed(x))
+            for x in weights
+        ]
+    return [_Layers(jax.tree.map(lambda *rows: lax.stack(rows), *weights))]
 
 
 def on_factors(equation: Any, operands: list[Any]) -> list[Any] | None:

@@ -4,7 +4,8 @@ import ctypes
 import platform
 
 import jax
-import psutil
+
+from metagrad._limits import free_memory
 
 _ASSUMED_BYTES = 12 * 2**30  # what JAX takes of a 16 GiB card
 
@@ -22,7 +23,7 @@ def allowance(share: float) -> int:
 def free_device_bytes() -> int:
     """The memory that is free on the default device. A CPU's is the host's."""
     if (limit := accelerator_bytes()) is None:
-        return psutil.virtual_memory().available
+        return free_memory()
     return limit - _statistics()["bytes_in_use"]
 
 

@@ -16,16 +16,25 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from metagrad._checks import PyTree
 from metagrad._jaxpr.arrays import Arrays, zeros_of
-from metagrad._jaxpr.equations import checkpoint_of
+from metagrad._jaxpr.costs import is_costly, measure
+from metagrad._jaxpr.equations import checkpoint_of, opened
+from metagrad._jaxpr.memory import accelerator_bytes
 from metagrad._jaxpr.program import Code, Program, trace
 from metagrad._jaxpr.recompute import recomputed
 from metagrad._jaxpr.rewrite import Rewriter
 from metagrad._jaxpr.slopes import Sparse, gradient, pull, push
+from metagrad._jaxpr.traits import Trait
 from metagrad._rules.custom_rule import Derivative, with_backward_pass
 
+# Under it, the backward pass will run for many cotangents. JAX keys its caches by it.
+for_many_cotangents = jax.make_user_context(False)
+_MOST_PRODUCT_BYTES = 3 * 2**28  # of one loop, on a CPU
+_PRODUCT_SHARE = 1 / 8  # of an accelerator's memory
 
-def mixed_mode_gradient(loss: Program, params: PyTree) -> tuple[PyTree, PyTree]:
-    """`loss(params)`, and the gradient of its first leaf."""
+
+def mixed_mode_gradient(loss: Program, params: PyTree, *, stores: bool) -> tuple[PyTree, PyTree]:
+    """`loss(params)`, and the gradient of its first leaf. It `stores` products, if they fit."""
+    checkpointed = with_products_stored if stores else with_checkpointed_scans
     inputs, count = loss.inputs(params), len(jax.tree.leaves(loss.outputs))
     trained = range(len(loss.closure), len(inputs))
     blank = Program([], loss.code)  # the rule must not hold on to the closure
@@ -45,32 +54,48 @@ def mixed_mode_gradient(loss: Program, params: PyTree) -> tuple[PyTree, PyTree]:
             results, slopes = push(blank.code, inputs, direction)
             return [*results, slopes[0]]
 
-        program = with_checkpointed_scans(trace(with_slope, list(inputs)))
+        program = checkpointed(trace(with_slope, list(inputs)))
         given[count] = jnp.ones_like(program.outputs[count])
         return pull(program, inputs, wanted, given)[1]
 
-    def derive(inputs: Arrays, wanted: list[int]) -> Derivative:
-        # Only now is memory at stake: training that is not differentiated recomputes nothing.
-        lean = functools.partial(with_gradient, with_checkpointed_scans(blank).code)
+    def derive(inputs: Arrays, wanted: list[int]) -> Derivative | None:
+        if for_many_cotangents.value and stores and _stores_all(blank):
+            return None  # JAX's own stores what all cotangents share
+        lean = functools.partial(with_gradient, checkpointed(blank).code)
         return Derivative(
             results=with_backward_pass(lean, derive, inputs),
             reached=[*blank.code.reached_from(wanted), *range(count, count + len(trained))],
             backward=functools.partial(backward, wanted=wanted),
         )
 
-    found = with_backward_pass(functools.partial(with_gradient, loss.code), derive, inputs)
+    # Training that is not differentiated computes no product twice.
+    alone = checkpointed(blank) if stores and _stores_all(blank) else blank
+    found = with_backward_pass(functools.partial(with_gradient, alone.code), derive, inputs)
     return loss.result(found[:count]), jax.tree.unflatten(jax.tree.structure(params), found[count:])
 
 
-def _checkpoint_body(equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
-    """Make a scanned model store one carry per layer, unless its author has seen to that."""
+def _stores_all(loss: Program) -> bool:
+    return not loss.has(Trait.CHECKPOINT) and _fits(loss)
+
+
+def _fits(program: Program, repeats: int = 1) -> bool:
+    limit = accelerator_bytes()
+    room = _MOST_PRODUCT_BYTES if limit is None else _PRODUCT_SHARE * limit
+    return repeats * measure(program).costly_bytes <= room
+
+
+def _checkpoint_body(stores: bool, equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
+    """Make a scanned model store little of each layer, unless its author has seen to that."""
     if equation.primitive is not primitives.scan_p or equation.effects:
         return None
     body = equation.params["jaxpr"]
     if any(map(checkpoint_of, body.eqns)):
         return None
-    traced = jax.make_jaxpr(recomputed(jaxpr_as_fun(body), prevent_cse=False))
+    is_stored = stores and _fits(Program([], Code(opened(body), None)), equation.params["length"])
+    policy = is_costly if is_stored else None
+    traced = jax.make_jaxpr(recomputed(jaxpr_as_fun(body), prevent_cse=False, policy=policy))
     return [equation.replace(params=equation.params | {"jaxpr": traced(*body.in_avals)})]
 
 
-with_checkpointed_scans = Rewriter(_checkpoint_body)
+with_checkpointed_scans = Rewriter(functools.partial(_checkpoint_body, False))
+with_products_stored = Rewriter(functools.partial(_checkpoint_body, True))

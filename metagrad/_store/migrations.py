@@ -28,7 +28,7 @@ def migrated(writer: str, fields: dict[str, Any]) -> dict[str, Any]:
         return {"identity": None, "files": {}}
     fields = {name: value for name, value in fields.items() if name != "environment"}
     if writer == "replay":
-        fields |= fields.pop("identity") | {"layout": None}
+        fields |= fields.pop("identity") | {"layout": None, "carry": None}
     identity = {
         "program": None,
         "values": fields.pop("values", {}),

@@ -37,12 +37,11 @@ def write(path: Path, arrays: list[np.ndarray]) -> None:
 
 def mapped(path: Path, types: Sequence[Any]) -> list[np.ndarray]:
     """The arrays of a record, which the system starts to read in the background."""
-    if not size(types):
-        return list(_views(np.empty(0, np.uint8), types, _ALIGNMENT))
+    if not size(types) or sys.platform == "win32":  # which cannot delete a file that is mapped
+        return list(_views(np.fromfile(path, np.uint8), types, _ALIGNMENT))
     with path.open("rb") as file:
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if sys.platform != "win32":
-        content.madvise(mmap.MADV_WILLNEED)
+    content.madvise(mmap.MADV_WILLNEED)
     return list(_views(np.frombuffer(content, np.uint8), types, _ALIGNMENT))
 
 

@@ -16,6 +16,7 @@ from metagrad._drivers.replay.rows import Rows
 from metagrad._drivers.replay.run import Options
 from metagrad._jaxpr.arrays import is_staging
 from metagrad._jaxpr.program import Program
+from metagrad._phases import announcing
 from metagrad._store.store import Saving
 from metagrad.attribution._problem import Examples, Problem, Train
 
@@ -70,14 +71,17 @@ def influence(
     """
     options = Options("auto" if checkpoints is None else checkpoints, progress, group, True)
     saving = Saving(directory, settings, assume_same)
-    problem = Problem(train, measure, examples, queries)
-    is_asked = directory is not None or checkpoints is not None
-    is_traced = is_staging() or any(isinstance(x, jax.core.Tracer) for x in problem.whole.closure)
-    if problem.steps and (is_asked or (problem.whole.outputs.ndim and not is_traced)):
-        numbers = np.arange(problem.steps, dtype=np.int32)
-        if pieces := problem.pieces(numbers):
-            run = pieces, problem.ones, Rows(each(numbers)), queries
-            return run_pieces(*run, options, saving, problem.identity)[1]
+    with announcing(options.progress):
+        problem = Problem(train, measure, examples, queries)
+        is_asked = directory is not None or checkpoints is not None
+        is_traced = is_staging() or any(
+            isinstance(x, jax.core.Tracer) for x in problem.whole.closure
+        )
+        if problem.steps and (is_asked or (problem.whole.outputs.ndim and not is_traced)):
+            numbers = np.arange(problem.steps, dtype=np.int32)
+            if pieces := problem.pieces(numbers):
+                run = pieces, problem.ones, Rows(each(numbers)), queries
+                return run_pieces(*run, options, saving, problem.identity)[1]
     if is_asked:
         raise ValueError(
             "`directory` and `checkpoints` need an `unroll` to replay, and `train` has none that "

@@ -16,8 +16,10 @@ from metagrad._core.loop.interception import intercepting
 from metagrad._core.loop.loop import Leaves, Loop, prepare
 from metagrad._drivers.replay.pieces import Pieces, measurement, require_queries, trace_pieces
 from metagrad._jaxpr.arrays import row_at, row_shapes, zeros_of
+from metagrad._phases import announce
 from metagrad._rules.exact import trace_as_written
 from metagrad._store.identity import Identity
+from metagrad.config import at_full_precision
 
 Train: TypeAlias = Callable[[jax.Array], PyTree]
 Examples: TypeAlias = int | tuple[int, ...]
@@ -40,7 +42,9 @@ class Problem:
         require_queries(queries)
         sizes = examples if isinstance(examples, tuple | list) and examples else [examples]
         self.ones = jnp.ones([whole_number(size, "examples", least=1) for size in sizes])
-        self._train, self._measure, self._queries = train, measure, queries
+        self._train, self._measure = map(at_full_precision, (train, measure))
+        self._queries = queries
+        announce("Tracing the training")
         self._lengths: list[int] = []
         self.whole = trace_as_written(self._all_measurements, self.ones)
         self.steps = max(self._lengths, default=None)

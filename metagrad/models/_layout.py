@@ -28,8 +28,9 @@ class Layout:
         self._leaves = list(zip(names, leaves, strict=True))
 
     def initial(self) -> tuple[PyTree, PyTree]:
-        """The `params` and the `model_state` that the tree held."""
+        """The `params` and the `model_state` that the tree held, which are then let go."""
         named = nested({name: leaf for name, leaf in self._leaves if name})
+        self._leaves = [(name, None if name else leaf) for name, leaf in self._leaves]
         return named.get(PARAMS, {}), named.get(STATE)
 
     def fill(self, params: PyTree, model_state: PyTree) -> PyTree:

@@ -13,7 +13,7 @@ from metagrad._jaxpr.low_rank import LowRank, run_with_low_rank, summed
 from metagrad._jaxpr.program import trace
 from metagrad.models._adapter import Adapter, Call, Role
 from metagrad.models._layout import Name, flattened, nested
-from metagrad.models._split import SplitModel
+from metagrad.models._split import Frozen, SplitModel
 
 
 def lora(
@@ -48,7 +48,7 @@ def lora(
     if targets is not None:
         require_function(targets, "targets", 'lambda path: "attn" in path')
     rank, inner = whole_number(rank, "rank", least=1), net._adapter
-    weights = flattened(net.params) | flattened(net._frozen)
+    weights = flattened(net.params) | flattened(net._weights())
 
     def is_target(path: Name) -> bool:
         if targets is not None:
@@ -71,15 +71,15 @@ def lora(
         params[*path, "down"] = drawn / math.sqrt(inputs)
         params[*path, "up"] = jnp.zeros((width, outputs), dtype)
     adapter = _LoraAdapter(inner, chosen, scale)
-    return SplitModel(nested(params), net.model_state, adapter, nested(weights))
+    return SplitModel(nested(params), net.model_state, adapter, Frozen.of(weights, adapter))
 
 
 def thawed(net: SplitModel, layer: str) -> SplitModel:
     """`net` from `lora`, in which the layer with this dotted name trains in full."""
-    prefix, frozen = tuple(layer.split(".")), flattened(net._frozen)
+    prefix, frozen = tuple(layer.split(".")), flattened(net._weights())
     own = {path: frozen.pop(path) for path in list(frozen) if path[: len(prefix)] == prefix}
     params = nested(flattened(net.params) | own)
-    return SplitModel(params, net.model_state, net._adapter, nested(frozen))
+    return SplitModel(params, net.model_state, net._adapter, Frozen.of(frozen, net._adapter))
 
 
 def _sides(shape: tuple[int, ...], role: Role) -> tuple[tuple[int, ...], ...]:
@@ -93,6 +93,7 @@ class _LoraAdapter:
 
     def __init__(self, inner: Adapter, chosen: list[Name], scale: float) -> None:
         self._inner, self._chosen, self._scale = inner, chosen, scale
+        self.stacks_layers = getattr(inner, "stacks_layers", False)
 
     def role(self, path: Name) -> Role:
         return Role.INPUTS_FIRST

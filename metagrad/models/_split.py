@@ -8,8 +8,26 @@ import jax
 
 from metagrad._checks import PyTree, first_difference
 from metagrad._core.state import Context, Record
+from metagrad._jaxpr.arrays import is_staging
+from metagrad._jaxpr.program import Program, compiled, trace
+from metagrad._jaxpr.stacks import Packing, Row, dense, on_rows
 from metagrad.models._adapter import Adapter, Call, Method
-from metagrad.models._layout import flattened, nested
+from metagrad.models._layout import Name, flattened, nested
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """The weights beside `params`. Those of layers that run as a loop are kept in stacks."""
+
+    arrays: list[jax.Array]
+    packing: Packing = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, weights: dict[Name, Any], adapter: Adapter) -> "Frozen":
+        tree, stacks = nested(weights), getattr(adapter, "stacks_layers", False)
+        packing = Packing.of(tree, 0 if stacks else len(weights) + 1)
+        return cls(packing.pack(tree), packing)
 
 
 @jax.tree_util.register_dataclass
@@ -37,7 +55,7 @@ class SplitModel(Record):
     params: PyTree
     model_state: PyTree
     _adapter: Adapter = dataclasses.field(repr=False, metadata={"static": True})
-    _frozen: PyTree = dataclasses.field(default=None, repr=False)  # the weights beside `params`
+    _frozen: Frozen | None = dataclasses.field(default=None, repr=False)
 
     def apply(
         self, params: PyTree, ctx: Context, /, *args: Any, method: Method = None, **kwargs: Any
@@ -62,7 +80,10 @@ class SplitModel(Record):
             )
         self._check(params, ctx.model_state, "`learner.init(params, model_state=...)`")
         call = Call(method, args, kwargs)
-        output, new_state = self._adapter.apply(self._with_frozen(params), ctx, call)
+        if self._frozen and self._frozen.packing:
+            output, new_state = _apply_on_stacks(self._adapter, params, self._frozen, ctx, call)
+        else:
+            output, new_state = self._adapter.apply(_joined(params, self._weights()), ctx, call)
         if new_state is None:
             return output, None
         # A layer may widen its statistics, but a loop's state must keep its dtypes.
@@ -80,10 +101,11 @@ class SplitModel(Record):
             or `(model, state)` if it has state.
         """
         self._check(params, model_state, "`merge(params, model_state)`")
-        return self._adapter.merge(self._with_frozen(params), model_state)
+        return self._adapter.merge(_joined(params, self._weights()), model_state)
 
-    def _with_frozen(self, params: PyTree) -> PyTree:
-        return nested(flattened(params) | flattened(self._frozen)) if self._frozen else params
+    def _weights(self) -> PyTree:
+        """The frozen ones."""
+        return self._frozen.packing.unpack(self._frozen.arrays) if self._frozen else {}
 
     def _check(self, params: PyTree, model_state: PyTree, remedy: str) -> None:
         if difference := first_difference(self.params, params, "params", dtypes=False):
@@ -105,6 +127,29 @@ class SplitModel(Record):
                 f"`model_state` does not fit the model: from its own to this, {difference}. "
                 "Pass a tree like the `.model_state` that `split` gave."
             )
+
+
+def _joined(params: PyTree, frozen: PyTree) -> PyTree:
+    return nested(flattened(params) | flattened(frozen)) if frozen else params
+
+
+def _apply_on_stacks(
+    adapter: Adapter, params: PyTree, frozen: Frozen, ctx: Context, call: Call
+) -> tuple[Any, PyTree]:
+    types = jax.tree.map(
+        lambda x: (
+            jax.ShapeDtypeStruct(x.stack.shape[1:], x.stack.dtype) if isinstance(x, Row) else x
+        ),
+        frozen.packing.rows(frozen.arrays),
+    )
+    program = trace(lambda *parts: adapter.apply(_joined(*parts), ctx, call), params, types)
+    return (_run if is_staging() else compiled(_run, program))(program, params, frozen)
+
+
+def _run(program: Program, params: PyTree, frozen: Frozen) -> PyTree:
+    packing = Packing.of(params, 0)
+    rows = packing.rows(packing.pack(params)), frozen.packing.rows(frozen.arrays)
+    return dense(on_rows(program, *rows))
 
 
 def split(
@@ -157,7 +202,7 @@ def _split_torch(model: Any, variables: Any, transductive: bool) -> SplitModel:
     params, model_state = adapter.layout.initial()
     weights = flattened(params)
     frozen = {path: weights.pop(path) for path in adapter.frozen}
-    return SplitModel(nested(weights), model_state, adapter, nested(frozen))
+    return SplitModel(nested(weights), model_state, adapter, Frozen.of(frozen, adapter))
 
 
 def _is_module(model: Any, library: str) -> bool:

@@ -41,7 +41,7 @@ def test_attribute_scores_each_row_and_resumes(tiny_models, rows, capsys):
     flags = "--rate", "0.01", "--max-length", "8", "--check", "8"
     assert run("attribute", tiny_models["language"], *flags) == 0
     said, scores = capsys.readouterr().err, np.load("out/scores.npy")
-    assert re.search(r"Expect about \d+ minutes, and up to [\d.]+ GB", said)
+    assert re.search(r"Expect about \d+ minutes and [\d.]+ GB of memory, and up to [\d.]+ GB", said)
     assert "1 training rows are empty. Cut to 8 tokens: 1 training rows, and 1 rows" in said
     assert scores.shape == (3, 18)
     assert scores[:2].argmin(1).tolist() == [17, 16]

@@ -142,3 +142,31 @@ def test_a_head_is_kept_only_for_its_own_classes(tiny_models, tmp_path):
 def test_a_tokenizer_without_offsets_still_gives_pieces():
     hf = pytest.importorskip("transformers", reason="needs the `torch` extra")
     assert Encoder(hf.ByT5Tokenizer(), None, 8, False).pieces("a cat") == [*"a cat", ""]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options", "is_packed"),
+    [
+        ("Llama", {"num_hidden_layers": 4}, True),
+        ("Mistral", {"sliding_window": 2, "num_key_value_heads": 1}, False),
+        ("Mamba", {"state_size": 2}, False),
+    ],
+)
+def test_rows_are_packed_only_where_that_changes_nothing(
+    name, options, is_packed, tiny_models, tmp_path, monkeypatch
+):
+    saved(tmp_path, name, "ForCausalLM", tiny_models["language"], initializer_range=0.3, **options)
+    texts = data.Texts(["the cat runs a saw cuts the owl", "a dog", "", "fox", "a pen cuts", "mop"])
+
+    def scores():
+        job = attribution.Finetuning(tmp_path, texts, lora=2, rate=0.01, epochs=3)
+        assert (job._lines is not None) == is_packed
+        row = jax.tree.map(lambda x: x[0], job.encode(texts))
+        return lambda: attribution.influence(job.train, lambda p: job.loss(p, row), job.shape)
+
+    packed = scores()
+    if is_packed:
+        monkeypatch.setattr("metagrad._finetuning.packing._LEAST_SAVING", 1)
+        is_packed = False
+        assert_close(packed(), scores()(), 1e-3, 1e-7)

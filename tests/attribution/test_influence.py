@@ -187,3 +187,15 @@ def test_no_subset_is_drawn_twice(examples, fraction, count):
     assert (
         len({frozenset(rows.tolist()) for rows in report.dropped}) == len(report.dropped) == count
     )
+
+
+@pytest.mark.parametrize("asked", [None, "high"])
+def test_products_have_full_precision_unless_less_is_asked_for(asked):
+    def train(weights):
+        seen.add(jax.config.values["jax_default_matmul_precision"])
+        return weights @ X
+
+    seen = set()
+    with jax.default_matmul_precision(asked):
+        attribution.check(train, predict, attribution.influence(train, predict, 60), KEY)
+    assert seen == {asked or "highest"}

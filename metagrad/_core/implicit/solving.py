@@ -12,6 +12,7 @@ from metagrad._core.learner import gradients
 from metagrad._jaxpr.program import Program
 from metagrad._rules.exact import trace_exact
 from metagrad._vectors import at_unit_scale
+from metagrad.config import at_full_precision
 
 
 def require_solver(solver: solvers.Solver) -> None:
@@ -37,10 +38,9 @@ def traced_for(
 ) -> tuple[Program, PyTree]:
     """`fn` and `point`, with products as precise as the solver needs."""
     # An accelerator rounds the factors of a product by default, and a residual would stall there.
-    precision = jax.config.values["jax_default_matmul_precision"]
     is_exact = getattr(solver, "rtol", 0) is not None
-    with jax.default_matmul_precision(precision or ("highest" if is_exact else None)):
-        return gradients.traced_per_device(lambda point: trace_exact(fn, point), point)
+    traced = at_full_precision(trace_exact) if is_exact else trace_exact
+    return gradients.traced_per_device(lambda point: traced(fn, point), point)
 
 
 def guarded(solver: solvers.Solver, rtol: float | None) -> solvers.Solver:

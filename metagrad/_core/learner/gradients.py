@@ -17,7 +17,11 @@ from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.traits import Change, Trait
 from metagrad._rules import obstacles
 from metagrad._rules.exact import trace_exact
-from metagrad._rules.mixed_mode import mixed_mode_gradient, with_checkpointed_scans
+from metagrad._rules.mixed_mode import (
+    mixed_mode_gradient,
+    with_checkpointed_scans,
+    with_products_stored,
+)
 from metagrad._rules.skipped import with_zeros_kept
 from metagrad.config import is_outlining
 
@@ -46,8 +50,8 @@ def traced_per_device(
 def choose(loss: Program, first_order: bool, mixed_mode: MixedMode, may_skip: bool) -> Gradient:
     """The gradient for this loss. `may_skip` says that the optimizer looks for NaN."""
     gradient: Gradient = outline if is_outlining() else plain
-    if not may_skip and _mixes_modes(loss, mixed_mode):
-        gradient = mixed
+    if not may_skip and mixes_modes(loss, mixed_mode):
+        gradient = functools.partial(mixed, stores=mixed_mode == "auto")
     if first_order:
         gradient = functools.partial(at_constant_parameters, gradient)
     if may_skip:
@@ -57,10 +61,12 @@ def choose(loss: Program, first_order: bool, mixed_mode: MixedMode, may_skip: bo
 
 def for_evaluation(loss: Program, mixed_mode: MixedMode) -> Program:
     """The loss in a form whose own backward pass stores as little as that of a step."""
-    return with_checkpointed_scans(loss) if _mixes_modes(loss, mixed_mode) else loss
+    checkpointed = with_products_stored if mixed_mode == "auto" else with_checkpointed_scans
+    return checkpointed(loss) if mixes_modes(loss, mixed_mode) else loss
 
 
-def _mixes_modes(loss: Program, mixed_mode: MixedMode) -> bool:
+def mixes_modes(loss: Program, mixed_mode: MixedMode) -> bool:
+    """Whether the backward pass of a step takes the loss's slope in forward mode."""
     if is_outlining():
         return False
     if mixed_mode != "auto":
@@ -92,10 +98,10 @@ def plain(loss: Program, frozen: PyTree, active: PyTree) -> tuple[Loss, PyTree]:
     return obstacles.explained(trace_exact(run, active), active)
 
 
-def mixed(loss: Program, frozen: PyTree, active: PyTree) -> tuple[Loss, PyTree]:
+def mixed(loss: Program, frozen: PyTree, active: PyTree, *, stores: bool) -> tuple[Loss, PyTree]:
     """The same, with a backward pass that stores less."""
     with noted("Learner: mixed mode"):
-        return mixed_mode_gradient(loss.given(frozen), active)
+        return mixed_mode_gradient(loss.given(frozen), active, stores=stores)
 
 
 def at_constant_parameters(

@@ -1,7 +1,7 @@
 """The compiled part of a Learner. It gets the user's functions as traces, and is found by them."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -12,9 +12,11 @@ from metagrad._core.learner import gradients
 from metagrad._core.state import Context, Info, Loss
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.arrays import varying_like
-from metagrad._jaxpr.program import Program, compiled
+from metagrad._jaxpr.program import Program, compiled, trace
+from metagrad._jaxpr.stacks import Packing, dense, on_rows
 from metagrad._jaxpr.traits import Trait
 from metagrad._rules.exact import made_exact
+from metagrad._rules.kept import kept
 from metagrad._rules.skipped import with_zeros_kept
 from metagrad._rules.surrogates import with_surrogates_used_once
 from metagrad.config import is_outlining
@@ -74,14 +76,44 @@ def _step(
     update = optim.made_safe(update, opt_state)
     may_skip = update.has(Trait.FINITENESS_TEST) and not is_outlining()
 
-    def differentiate(loss: Program) -> tuple[Loss, PyTree]:
-        gradient = gradients.choose(loss, *problem.options, may_skip)
-        return gradient(loss, problem.frozen, problem.active)
-
-    result, grads = tuned(differentiate, problem.exact())
-    value = result.value
+    loss, frozen, active, value = problem.exact(), problem.frozen, problem.active, None
     if problem.options.first_order:
-        value = problem.value(lax.stop_gradient(problem.active))
+        value = problem.value(lax.stop_gradient(active))
+    of_params, of_state = Packing.of(active), Packing.of(opt_state)
+    is_packed = bool(of_params) and not is_outlining()
+    if is_packed:
+        active, params, opt_state = *map(of_params.pack, (active, params)), of_state.pack(opt_state)
+        loss = _of_stacks(loss, of_params, frozen, active)
+        update = _on_stacks(update, of_params, of_state, params, opt_state, loss.outputs.value)
+
+    def differentiate(loss: Program) -> tuple[Loss, PyTree]:
+        return gradients.choose(loss, *problem.options, may_skip)(loss, frozen, active)
+
+    result, grads = tuned(differentiate, loss)
+    if not may_skip and gradients.mixes_modes(loss, problem.options.mixed_mode):
+        grads = kept(grads)  # which is all that its backward pass needs of the forward pass
     update = with_zeros_kept(update) if may_skip else update
-    params, opt_state = update(params, opt_state, grads, value)
+    params, opt_state = update(params, opt_state, grads, result.value if value is None else value)
+    if is_packed:
+        params, opt_state = of_params.unpack(params), of_state.unpack(opt_state)
     return params, opt_state, problem.ctx.step + 1, result
+
+
+def _of_stacks(loss: Program, packing: Packing, *args: PyTree) -> Program:
+    return trace(lambda frozen, packed: dense(on_rows(loss, frozen, packing.rows(packed))), *args)
+
+
+def _on_stacks(
+    update: Program,
+    of_params: Packing,
+    of_state: Packing,
+    params: PyTree,
+    state: PyTree,
+    value: Any,
+) -> Program:
+    def run(params: PyTree, state: PyTree, grads: PyTree, value: jax.Array) -> PyTree:
+        rows = of_params.rows(params), of_state.rows(state), of_params.rows(grads)
+        params, state = on_rows(update, *rows, value)
+        return of_params.pack(params), of_state.pack(state)
+
+    return trace(run, params, state, params, value)

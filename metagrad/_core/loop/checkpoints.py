@@ -24,6 +24,7 @@ from metagrad._jaxpr.costs import is_costly, measure
 from metagrad._jaxpr.program import Program
 from metagrad._jaxpr.recompute import recomputed
 from metagrad._jaxpr.traits import Change
+from metagrad._rules.kept import is_kept, kept_types
 from metagrad._rules.revolve import binomial_scan, step_evaluations
 from metagrad.config import is_outlining, is_tuning
 
@@ -44,6 +45,7 @@ class Schedule:
 
     levels: Levels = ()  # outermost first; empty for no checkpoints at all
     product_levels: int = 0  # how many levels, from the innermost, also store costly results
+    keeps_gradients: bool = False  # whether the innermost level stores those that are marked
     inlined: bool = False  # whether the compiler gets a copy of each step, and no loop
     slots: int = 0  # of the binomial schedule, which takes the place of levels
     rest: int = 0  # the last steps, which do not fill the levels and get a loop of their own
@@ -59,6 +61,7 @@ class Schedule:
         form += f" and {self.rest} more" * bool(self.rest)
         extra = " and the large products" * bool(self.product_levels)
         extra += " of every step" * (self.product_levels > 1)
+        extra += " and the gradients" * self.keeps_gradients
         form = "inlined, " * self.inlined + form
         return f"{form}, storing {sum(self.levels)} {states}{extra}"
 
@@ -88,6 +91,7 @@ def choose_schedules(
         return dataclasses.replace(
             schedule,
             product_levels=_product_levels(schedule.levels, cost.costly_bytes, state_bytes, room),
+            keeps_gradients=bool(kept_types(step)),
             inlined=is_short and is_small and 0 < cost.largest_flops <= _INLINED_FLOPS,
         )
 
@@ -239,6 +243,8 @@ def _nested_scan(
     levels = schedule.levels
     for depth, length in enumerate(reversed(levels)):
         policy = is_costly if depth < schedule.product_levels else None
+        if not depth and schedule.keeps_gradients:
+            policy = jax.checkpoint_policies.save_from_both_policies(is_kept, policy or is_kept)
         # A loop's boundary stops the compiler from merging the recomputation away. A single step
         # has no loop, and so pays nothing unless it is inside another one.
         again = recomputed(body, prevent_cse=False, policy=policy)

@@ -20,8 +20,10 @@ from metagrad._core.loop.feeds import Feed, require_feed
 from metagrad._cpu.tuning import tuned_with
 from metagrad._jaxpr.arrays import row_shapes, varying_like
 from metagrad._jaxpr.program import Program, trace
+from metagrad._jaxpr.stacks import Packing, dense, on_rows
 from metagrad._rules.exact import trace_exact
 from metagrad._trees import combine, partition
+from metagrad.config import is_outlining
 
 Carry = TypeVar("Carry")
 Result = TypeVar("Result")
@@ -45,6 +47,7 @@ class Loop:
     skipped: int = dataclasses.field(metadata={"static": True})  # steps before the truncation
     tracked: int = dataclasses.field(metadata={"static": True})
     schedules: tuple[Schedule, ...] = dataclasses.field(metadata={"static": True})  # CPU, others
+    packing: Packing = dataclasses.field(metadata={"static": True})  # of the carry
 
     def tuned(self, run: Callable[["Loop", Setting], Result], *settings: Setting) -> Result:
         """`run(loop, setting)` for the platform, from a setting for a CPU and one for others."""
@@ -62,6 +65,34 @@ class Loop:
             return self._advance(carry, batch)
         stopped = self.until(combine(carry, self.fixed))
         return skip_unless(jnp.logical_not(stopped), self._advance, carry, batch)
+
+    def packed(self, carry: Leaves) -> tuple["Loop", Leaves]:
+        """The same loop with like leaves in stacks, and its carry. `unpacked` undoes that."""
+        if not self.packing:
+            return self, carry
+        arrays, fixed = self.packing.pack(carry), jax.tree.leaves(self.fixed)
+
+        def on_state(program: Program, leaves: Leaves, *batch: PyTree) -> PyTree:
+            rest = jax.tree.unflatten(jax.tree.structure(self.fixed), leaves[len(arrays) :])
+            return on_rows(program, combine(self.packing.rows(leaves[: len(arrays)]), rest), *batch)
+
+        def step(leaves: Leaves, batch: PyTree) -> tuple[Leaves, PyTree]:
+            state, output = on_state(self.step, leaves, batch)
+            following = self.packing.pack(self.carry_of(jax.tree.leaves(state)))
+            return [*following, *leaves[len(arrays) :]], dense(output)
+
+        until, leaves = self.until, [*arrays, *fixed]
+        loop = dataclasses.replace(
+            self,
+            step=trace(step, leaves, self.load.outputs),
+            until=until and trace(lambda leaves: dense(on_state(until, leaves)), leaves),
+            fixed=[*[None] * len(arrays), *fixed],
+        )
+        return loop, [*arrays, *[None] * len(fixed)]
+
+    def unpacked(self, carry: Leaves) -> Leaves:
+        """This loop's carry, from that of the `packed` one."""
+        return self.packing.unpack(jax.tree.leaves(carry)) if self.packing else carry
 
     def carry_of(self, leaves: Leaves) -> Leaves:
         """Of one value per leaf of the state, those of the leaves that steps change."""
@@ -92,6 +123,8 @@ def prepare(
     leaves = jax.tree.leaves(state)
     fixed, carry = partition(leaves, [program.passes_through(i) for i in range(len(leaves))])
     state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(carry))
+    changing = jax.tree.unflatten(jax.tree.structure(state), carry)
+    groups = () if is_outlining() else Packing.of(changing).groups
     loop = Loop(
         step=program,
         load=load,
@@ -102,6 +135,7 @@ def prepare(
         schedules=choose_schedules(
             checkpoints, tracked, state_bytes, program, may_stop=until is not None
         ),
+        packing=Packing(jax.tree.structure(carry), groups),
     )
     return loop, carry
 

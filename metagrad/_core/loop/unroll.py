@@ -62,6 +62,7 @@ def unroll(
 
 
 def _tuned_run(loop: Loop, carry: Leaves, xs: PyTree) -> tuple[Leaves, PyTree]:
+    packed, carry = loop.packed(carry)
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(carry))
 
     def run(loop: Loop, schedule: Schedule) -> tuple[Leaves, PyTree]:
@@ -69,7 +70,8 @@ def _tuned_run(loop: Loop, carry: Leaves, xs: PyTree) -> tuple[Leaves, PyTree]:
         with noted(f"unroll of {loop.tracked} steps: {chosen}"):
             return _run(loop, schedule, carry, xs)
 
-    return loop.tuned(run, *loop.schedules)
+    carry, outputs = packed.tuned(run, *loop.schedules)
+    return loop.unpacked(carry), outputs
 
 
 def _run(loop: Loop, schedule: Schedule, carry: Leaves, xs: PyTree) -> tuple[Leaves, PyTree]:

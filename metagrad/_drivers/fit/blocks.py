@@ -163,6 +163,8 @@ class Blocks:
 def _block(
     capacity: int, loop: Loop, carry: Leaves, xs: PyTree, start: int, count: int
 ) -> tuple[Leaves, list[jax.Array], jax.Array]:
+    whole, (loop, carry) = loop, loop.packed(carry)
+
     def body(loop: Loop, index: jax.Array, running: Any) -> Any:
         carry, buffers = running
         carry, output = loop.body(carry, row_at(xs, start + index))
@@ -190,6 +192,7 @@ def _block(
 
     is_short = capacity >= _BURST and measure(loop.step).largest_flops < _BURST_FLOPS
     carry, buffers = loop.tuned(run, 1, _BURST if is_short else 1)
+    carry = whole.unpacked(carry)
     return carry, buffers, jnp.asarray([_worst(leaf) for leaf in jax.tree.leaves(carry)], jnp.int32)
 
 

@@ -5,14 +5,12 @@ import math
 import shutil
 from typing import Literal, TypeAlias
 
-import psutil
-
 from metagrad._checks import spell_bytes, whole_number
 from metagrad._drivers.replay.programs import Programs
 from metagrad._drivers.replay.rows import Rows
 from metagrad._drivers.replay.shelves import InMemory, OnDisk
 from metagrad._jaxpr.memory import free_device_bytes
-from metagrad._store import records
+from metagrad._limits import free_memory
 from metagrad._store.hosts import Hosts
 
 Budget: TypeAlias = int | Literal["auto"]
@@ -34,14 +32,19 @@ def checked(value: Budget, name: str) -> int | None:
 def compile_groups(programs: Programs, rows: Rows, hosts: Hosts, asked: int | None) -> int:
     """Compile for the largest even groups that fit, and return the bytes that one needs."""
     count = math.prod(programs.shape)
-    states = 3 * records.size(programs.carry_types)
+    states = 3 * programs.state_bytes
     room = _agreed(hosts, int(_MEMORY_SHARE * free_device_bytes()) - states)
     # A guess, so that most runs compile once.
     size = asked or min(_LARGEST_GROUP, room // max(1, 3 * programs.cotangent_bytes()))
+    shares = bool(programs.kept_types)
     while True:
         size = max(1, min(size, count))
         size = size if asked else -(-count // -(-count // size))
-        needed = programs.compile_group(size, rows.example, has_steps=rows.steps > 0)
+        shares &= size > 1
+        needed = programs.compile_group(size, rows.example, has_steps=rows.steps > 0, shares=shares)
+        if shares and needed > room:
+            shares = False
+            continue
         if asked or size == 1 or needed <= room:
             return needed + states
         size = min(size - 1, size * room // needed)
@@ -52,7 +55,7 @@ def choose_slots(
 ) -> tuple[int, int]:
     """How many states to store, and the bytes that the shelf will then take."""
     groups = -(-math.prod(programs.shape) // programs.group)
-    state = max(1, records.size(programs.carry_types))
+    state = max(1, programs.state_bytes)
     cotangent = programs.group * programs.cotangent_bytes()
     every = max(0, rows.steps - 1)
 
@@ -70,7 +73,7 @@ def choose_slots(
         room = int(_DISK_SHARE * free)
     else:
         is_shared = next(iter(programs.value_type.sharding.device_set)).platform == "cpu"
-        free = psutil.virtual_memory().available - working * is_shared
+        free = free_memory() - working * is_shared
         room = int(_MEMORY_SHARE * free)
     free, room = _agreed(shelf.hosts, free), _agreed(shelf.hosts, room)
     fitting = every if needed(every) <= room else (room - needed(0)) // state

@@ -17,6 +17,7 @@ from metagrad._drivers.replay.rows import Rows
 from metagrad._drivers.replay.run import Options, Run
 from metagrad._drivers.replay.shelves import InMemory, OnDisk
 from metagrad._jaxpr.arrays import row_shapes
+from metagrad._phases import announcing
 from metagrad._store.arrays import spans_hosts
 from metagrad._store.hosts import Hosts
 from metagrad._store.identity import Identity, types_of
@@ -94,7 +95,6 @@ def replay(
             )
         return prepare(*made, rows.template, "off", None, None)
 
-    pieces = trace_pieces(begin, lambda _, *args: measure(*args), meta, rows.template.xs, queries)
     feed = rows.template
 
     def outline(meta: PyTree, state: PyTree, row: PyTree, *query: PyTree) -> PyTree:
@@ -107,7 +107,11 @@ def replay(
         exact = {"`meta`": meta, "`queries`": queries}
         return Identity(outline, meta, pieces.state_types, row, *query, exact=exact)
 
-    return run_pieces(pieces, meta, rows, queries, options, saving, identity)
+    with announcing(options.progress):
+        pieces = trace_pieces(
+            begin, lambda _, *args: measure(*args), meta, rows.template.xs, queries
+        )
+        return run_pieces(pieces, meta, rows, queries, options, saving, identity)
 
 
 def run_pieces(

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from metagrad._drivers.replay import repeats
 from metagrad._drivers.replay.programs import Programs
 from metagrad._drivers.replay.rows import Rows
-from metagrad._drivers.replay.shelves import DIGESTS, InMemory, OnDisk
+from metagrad._drivers.replay.shelves import DIGESTS, SKETCHES, InMemory, OnDisk
 from metagrad._jaxpr.arrays import Arrays
 from metagrad._jaxpr.memory import return_freed_memory
 from metagrad._jaxpr.slopes import Sparse
@@ -48,6 +49,7 @@ class Passes:
         self.latest: int | None = None  # a state that a save kept beside those
         self.remaining: list[int] = []  # per group, how many states it has yet to pass
         self.seen = 0  # how many states have their digest on the shelf
+        self._has_sketches = not programs.repeats_exactly
         self._inherited = 0  # how many of those an earlier process left
         self._hand: tuple[int, Arrays] | None = None  # the state being worked on
         self._active: tuple[int, jax.Array, Sparse] | None = None  # a group, on the device
@@ -59,6 +61,8 @@ class Passes:
         self.latest = saved["latest"] if (shelf.path / _latest(saved["latest"])).exists() else None
         self.remaining = list(saved["remaining"])
         self.seen = self._inherited = shelf.store.files.get(DIGESTS, (0, 0))[0] // 4
+        if self.seen:
+            self._has_sketches = SKETCHES in shelf.store.files
         self._parked = {
             group: _cotangent(group, left)
             for group, left in enumerate(self.remaining)
@@ -71,10 +75,10 @@ class Passes:
         carry, is_exact = programs.start(), last > 0
         for step in range(last):
             carry = programs.advance(carry, self._rows.at(step, shelf))
-            is_exact &= bool(on_host(programs.digest(carry)) == self._digest_of(step + 1))
+            is_exact &= self._is_known(step + 1, carry, programs.digest(carry))
         if not is_exact:
             names = programs.pieces.names
-            saved, again = (dict(zip(names, x, strict=True)) for x in (self._load(last), carry))
+            saved, again = (dict(zip(names, x, strict=False)) for x in (self._load(last), carry))
             shelf.store.confirm(saved, again, "")
             self.forget_states()
 
@@ -88,9 +92,10 @@ class Passes:
     def forget_states(self) -> None:
         """Have training begin again. Finished groups stay so."""
         self.turn_back()
-        for name in (*self.state_names(), DIGESTS):
+        for name in (*self.state_names(), DIGESTS, SKETCHES):
             self._shelf.drop(name)
         self.stored, self.latest, self.seen, self._inherited = [], None, 0, 0
+        self._has_sketches = not self._programs.repeats_exactly
 
     def state_names(self) -> list[str]:
         """The records that hold states."""
@@ -136,7 +141,7 @@ class Passes:
                 self._shelf.put(_state(step), self._hand[1])
                 self.stored.append(step)
             self._read_through(step + 1)
-            self._compare(step + 1, digest)
+            self._compare(step + 1, following, digest)
             if self.traces_faults:
                 self._require_finite_state(step, self._hand[1], following)
             self._hand = (step := step + 1), following
@@ -149,6 +154,8 @@ class Passes:
         step = self.remaining[group] - 1
         is_in_hand = self._hand is not None and self._hand[0] == step
         carry = self._hand[1] if self._hand and is_in_hand else self._load(step)
+        # What the step from `carry` kept, which is stored with the state after it.
+        kept: Arrays | None = None if programs.kept_types else []
         calls_host = programs.pieces.step.has(Trait.CALLBACK)
         while True:
             if not is_in_hand:
@@ -160,11 +167,16 @@ class Passes:
             else:
                 x = self._rows.at(step, shelf)
                 is_spot = not group and (last - 1 - step) % _SPOT_CHECK_EVERY == 0
-                if calls_host or (is_spot and step + 1 >= self._inherited):
-                    self._compare(step + 1, programs.digest(programs.advance(carry, x)))
+                is_checked = calls_host or (is_spot and step + 1 >= self._inherited)
+                if is_checked or kept is None:
+                    following = programs.advance(carry, x)
+                    kept = following[programs.own : -1]
+                    if is_checked:
+                        self._compare(step + 1, following, programs.digest(following))
+                    del following
                 self._make_room()
                 _, values, cotangent = self._active
-                self._active = group, values, programs.retreat(carry, x, cotangent, group)
+                self._active = group, values, programs.retreat(carry, x, kept, cotangent, group)
                 del cotangent
             if self.traces_faults:
                 place = "`measure`" if step == last else self._place(step + 1)
@@ -173,6 +185,7 @@ class Passes:
                 )
             self.remaining[group] = step
             self._hand = None if is_last else self._hand
+            kept = programs.kept_in(carry, is_trusted=isinstance(shelf, InMemory))
             del carry
             if step > max(low, 1):
                 carry = self._load(step - 1)  # while the device is busy
@@ -234,7 +247,7 @@ class Passes:
 
     def _require_finite_state(self, step: int, before: Arrays, after: Arrays) -> None:
         # A leaf that starts with an infinity uses it as a value.
-        for name, was, now in zip(self._programs.pieces.names, before, after, strict=True):
+        for name, was, now in zip(self._programs.pieces.names, before, after, strict=False):
             if not _is_finite(now) and _is_finite(was):
                 raise _not_finite(f"{self._place(step + 1)} put such a value into {name}")
 
@@ -243,16 +256,17 @@ class Passes:
 
     def _load(self, step: int) -> Arrays:
         """A state that may still be on its way to the device, and is not yet checked."""
-        types = self._programs.carry_types
+        types, spare = self._programs.carry_types, self._programs.kept_types
         if not step:
             return self._programs.start()
-        return placed(self._shelf.get(self._name_of(step), types), types)
+        arrays = self._shelf.get(self._name_of(step), types, spare)
+        return placed(arrays, [*types, *spare][: len(arrays)])
 
     def _checked(self, step: int, carry: Arrays) -> Arrays:
         programs, shelf = self._programs, self._shelf
         if not step:
-            self._compare(0, programs.digest(carry))
-        elif isinstance(shelf, OnDisk) and on_host(programs.digest(carry)) != self._digest_of(step):
+            self._compare(0, carry, programs.digest(carry))
+        elif isinstance(shelf, OnDisk) and not self._is_known(step, carry, programs.digest(carry)):
             raise shelf.bad_state(self._name_of(step))
         return carry
 
@@ -262,11 +276,23 @@ class Passes:
     def _digest_of(self, step: int) -> np.ndarray:
         return self._shelf.row(DIGESTS, step, _DIGEST)[0]
 
-    def _compare(self, step: int, digest: jax.Array) -> None:
+    def _is_known(self, step: int, carry: Arrays, digest: jax.Array) -> bool:
+        if (is_same := on_host(digest) == self._digest_of(step)) or not self._has_sketches:
+            return bool(is_same)
+        before, was = (
+            self._shelf.row(SKETCHES, max(0, i), repeats.SKETCH)[0] for i in (step - 1, step)
+        )
+        return repeats.has_come_again(
+            before, was, on_host(repeats.sketch(carry[: self._programs.own]))
+        )
+
+    def _compare(self, step: int, carry: Arrays, digest: jax.Array) -> None:
         if step == self.seen:
             self._shelf.append(DIGESTS, [on_host(digest)])
+            if self._has_sketches:
+                self._shelf.append(SKETCHES, [on_host(repeats.sketch(carry[: self._programs.own]))])
             self.seen += 1
-        elif on_host(digest) != self._digest_of(step):
+        elif not self._is_known(step, carry, digest):
             if step < self._inherited:
                 raise RoundsOtherwise
             raise RuntimeError(

@@ -13,6 +13,8 @@ from metagrad._core.loop.loop import Leaves, Loop
 from metagrad._jaxpr.arrays import Arrays, is_staging, row_shapes
 from metagrad._jaxpr.digest import Digest
 from metagrad._jaxpr.program import Program, trace
+from metagrad._jaxpr.stacks import dense, on_rows
+from metagrad._phases import announce
 from metagrad._rules.exact import trace_exact
 from metagrad._store.arrays import plain, typed
 from metagrad._trees import combine, is_inexact
@@ -32,10 +34,12 @@ class Pieces:
     measure: Program  # from those two and a query, what is measured
     state_types: PyTree
     names: list[str]  # of the carry's leaves
+    has_stacks: bool  # of like leaves, among those
 
 
 def trace_pieces(begin: Begin, measure: Measure, meta: PyTree, xs: PyTree, queries: Any) -> Pieces:
     """Trace a run on the feed's rows `xs`, so that no user's function is called again."""
+    announce("Tracing a step and the measurement")
     require_arrays(meta, "meta")
     for name, leaf in named_leaves(meta, "meta"):
         if not is_inexact(leaf):
@@ -43,11 +47,19 @@ def trace_pieces(begin: Begin, measure: Measure, meta: PyTree, xs: PyTree, queri
                 f"{name} is {describe(leaf)}, which has no derivative. Make it a float, or take it "
                 "out of `meta` and close over it."
             )
-    whole = trace_exact(lambda meta: (begin(meta), meta), meta)
+    loops: list[Loop] = []
+
+    def packed(meta: PyTree) -> PyTree:
+        loop, carry = begin(meta)
+        loops.append(loop)
+        return loop.packed(carry), meta
+
+    whole = trace_exact(packed, meta)
     (loop, holes), _ = whole.outputs
     types, layout = jax.tree.flatten(holes)
     shared_layout = jax.tree.structure((loop, meta))
-    state_types = loop.step.outputs[0]
+    state_types, packing, fixed_layout = loops[0].step.outputs[0], loop.packing, loops[0].fixed
+    names = jax.tree.leaves(loops[0].carry_of([x for x, _ in named_leaves(state_types, "state")]))
 
     def start(meta: PyTree) -> tuple[Arrays, Arrays]:
         (loop, carry), meta = whole(meta)
@@ -63,18 +75,27 @@ def trace_pieces(begin: Begin, measure: Measure, meta: PyTree, xs: PyTree, queri
 
     def measured(shared: Arrays, carry: Arrays, query: PyTree) -> jax.Array:
         loop, meta, leaves = unpack(shared, carry)
-        state = jax.tree.unflatten(jax.tree.structure(state_types), combine(leaves, loop.fixed))
+        fixed = jax.tree.unflatten(jax.tree.structure(fixed_layout), jax.tree.leaves(loop.fixed))
+        leaves = combine(packing.unpack(jax.tree.leaves(leaves)), fixed)
+        state = jax.tree.unflatten(jax.tree.structure(state_types), leaves)
         if queries is None:
             return measurement(measure(meta, state))
         return measurement(measure(meta, state, query), is_scalar=True)
 
     first = trace(start, meta)
+    last = trace_exact(measured, *first.outputs, row_shapes(queries))
+    if packing:  # so that what is unstacked only to be stacked again stays as it is
+        loose = last
+        last = trace(
+            lambda *args: dense(on_rows(loose, *args)), *first.outputs, row_shapes(queries)
+        )
     pieces = Pieces(
         first,
         trace(step, *first.outputs, row_shapes(xs)),
-        trace_exact(measured, *first.outputs, row_shapes(queries)),
+        last,
         state_types,
-        jax.tree.leaves(loop.carry_of([name for name, _ in named_leaves(state_types, "state")])),
+        [names[group[0]] + " or a like leaf" * (len(group) > 1) for group in packing.positions],
+        bool(packing),
     )
     given = jax.tree.leaves((meta, xs, queries, first, pieces.measure))
     if is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in given):

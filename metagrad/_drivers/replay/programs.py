@@ -1,34 +1,34 @@
 """The compiled pieces of a replay: one step forward, the measurement, and one step back.
 
 A state is a flat list: the `shared` values, which no step changes, and then the carry, whose keys
-are plain integers. A cotangent is a dict by position in that list, with a row per measurement.
+are plain integers. What a step kept for its step back may follow the carry that it gave.
+A cotangent is a dict by position in that list, with a row per measurement.
 """
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from metagrad._checks import PyTree
 from metagrad._cpu.tuning import tuned
+from metagrad._drivers.replay import repeats
 from metagrad._drivers.replay.pieces import Pieces, live_positions
-from metagrad._jaxpr.arrays import Arrays, row_at, zeros_of
-from metagrad._jaxpr.costs import is_long_sum
-from metagrad._jaxpr.program import Program
-from metagrad._jaxpr.recompute import recomputed
+from metagrad._drivers.replay.retreat import map_rows, retreat
+from metagrad._jaxpr.arrays import Arrays, zeros_of
+from metagrad._jaxpr.lookups import tables_of
+from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.slopes import Sparse, near, pull
-from metagrad._jaxpr.traits import Trait
+from metagrad._phases import announce
+from metagrad._rules.kept import kept_types, noting_kept
 from metagrad._store import records
 from metagrad._store.arrays import digest
 
-# A GPU otherwise adds in any order, as in an embedding's gradient, and no state would come twice.
-_REPEATABLE: Any = {"xla_gpu_deterministic_ops": True}
+_digest = jax.jit(digest)
 
 
 class Programs:
@@ -38,6 +38,8 @@ class Programs:
         self.pieces, self._meta, self._queries = pieces, meta, queries
         for program in pieces.begin, pieces.step, pieces.measure:
             program.code.key()  # so that a run like an earlier one finds its compilations
+        self.kept_types: list[Any] = []  # with a last one for their digest
+        self.own = len(pieces.names)  # the leaves of the carry that a step reads
         self.shared, carry = self._begin()
         self._place(carry)
         self.shape = pieces.measure.outputs.shape
@@ -45,6 +47,7 @@ class Programs:
             self.shape = (len(jax.tree.leaves(queries)[0]),)
         self.live = live_positions(pieces, meta)
         self._digest: Any = None
+        self.repeats_exactly = repeats.repeats_exactly(next(iter(self._everywhere.device_set)))
         self.meta_bytes = records.size(list(map(jax.typeof, jax.tree.leaves(meta))))
         self.group = 0
         self._spare: Sparse = {}
@@ -57,26 +60,42 @@ class Programs:
     def digest(self, carry: Arrays) -> jax.Array:
         """A number that changes with any bit of `carry`."""
         self._digest = self._digest or jax.jit(digest).lower(self.carry_types).compile()
-        return self._digest(carry)
+        return self._digest(carry[: self.own])
 
     def compile_advance(self, x: PyTree) -> None:
         """Compile the step for rows like `x`, with the carry placed as the step leaves it."""
+        announce("Compiling a step")
         step, first = self.pieces.step, self._begin()
-        self._advance = jax.jit(_advance).lower(step, *first, x).compile(_REPEATABLE)
+        self._advance = jax.jit(_advance).lower(step, *first, x).compile()
         self._place(self._advance.out_info)
+        self.carry_types, self.kept_types = (
+            self.carry_types[: self.own],
+            self.carry_types[self.own :],
+        )
         if len(self._everywhere.device_set) > 1:
-            settled = jax.jit(_advance, out_shardings=_shardings(self.carry_types))
-            self._advance = settled.lower(step, self.shared, self.carry_types, x).compile(
-                _REPEATABLE
+            settled = jax.jit(
+                _advance, out_shardings=_shardings(self.carry_types + self.kept_types)
             )
+            self._advance = settled.lower(step, self.shared, self.carry_types, x).compile()
 
     def advance(self, carry: Arrays, x: PyTree) -> Arrays:
         """The next carry."""
         self._spare = {}  # which makes room for it
-        return self._advance(self.pieces.step, self.shared, carry, x)
+        return self._advance(self.pieces.step, self.shared, carry[: self.own], x)
 
-    def compile_group(self, size: int, x: PyTree, *, has_steps: bool) -> int:
-        """Compile for `size` measurements at once, and return the bytes that they need."""
+    def kept_in(self, carry: Arrays, *, is_trusted: bool) -> Arrays | None:
+        """What the step that gave `carry` kept. None if that is lost or damaged."""
+        if len(carry) < self.own + len(self.kept_types):
+            return None
+        kept = carry[self.own : -1]
+        return kept if is_trusted or not kept or _digest(kept) == carry[-1] else None
+
+    def compile_group(self, size: int, x: PyTree, *, has_steps: bool, shares: bool) -> int:
+        """Compile for `size` measurements at once, and return the bytes that they need.
+
+        If it `shares`, they all read one copy of a layered model's products, which takes more room.
+        """
+        announce("Compiling the measurement and a step back")
         self.group = size
         seed = jax.jit(functools.partial(_seed, self.live, self._queries is None))
         state = self.shared, self.carry_types
@@ -84,15 +103,23 @@ class Programs:
         self.value_type, self.cotangent_types = jax.tree.map(_type_of, self._seed.out_info)
         compiled = [self._seed]
         if has_steps:
-            placed = _shardings(self.cotangent_types)
-            retreat = jax.jit(_retreat, donate_argnums=5, keep_unused=True, out_shardings=placed)
-            pair = [self.cotangent_types] * 2
-            arguments = self.pieces.step, *state, x, *pair, self._filled(0)
-            self._retreat = retreat.lower(*arguments).compile()
+            leaves = [*self.shared, *self.carry_types, *jax.tree.leaves(x)]
+            among = [i for i in self.live if i < len(self.shared)]
+            self._tables = tables_of(self.pieces.step, leaves, among)
+            dense, of_tables = parts = self._parts(self.cotangent_types)
+            options: Any = {"keep_unused": True, "out_shardings": _shardings(parts)}
+            jitted = jax.jit(retreat, static_argnums=0, donate_argnums=(7, 8), **options)
+            given = self.pieces.step, state, x, self.kept_types[:-1], dense, self._filled(0)
+            self._retreat = jitted.lower(shares, *given, dense, of_tables).compile()
             compiled.append(self._retreat)
         memories = [program.memory_analysis() for program in compiled]
         temporary = max((memory.temp_size_in_bytes for memory in memories if memory), default=0)
         return temporary + 2 * size * self.cotangent_bytes()
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of a stored state."""
+        return records.size(self.carry_types + self.kept_types)
 
     def cotangent_bytes(self) -> int:
         """The size of one measurement's cotangent."""
@@ -102,13 +129,21 @@ class Programs:
     def seed(self, carry: Arrays, group: int) -> tuple[jax.Array, Sparse]:
         """The values of a group's measurements on the last carry, and their cotangent."""
         self._spare = {}
-        return self._seed(self.pieces.measure, self.shared, carry, self._picks(group))
+        return self._seed(self.pieces.measure, self.shared, carry[: self.own], self._picks(group))
 
-    def retreat(self, carry: Arrays, x: PyTree, cotangent: Sparse, group: int) -> Sparse:
+    def retreat(
+        self, carry: Arrays, x: PyTree, kept: Arrays, cotangent: Sparse, group: int
+    ) -> Sparse:
         """A group's cotangent at `carry`, from the one a step later, which is used up."""
-        spare, self._spare = self._spare or _blank(self.cotangent_types), cotangent
-        state = self.shared, carry
-        return self._retreat(self.pieces.step, *state, x, cotangent, spare, self._filled(group))
+        dense, of_tables = self._parts(cotangent)
+        spare, self._spare = self._spare or _blank(self._parts(self.cotangent_types)[0]), dense
+        given = self.pieces.step, (self.shared, carry[: self.own]), x, kept, dense
+        dense, of_tables = self._retreat(*given, self._filled(group), spare, of_tables)
+        return dense | of_tables
+
+    def _parts(self, cotangent: Sparse) -> tuple[Sparse, Sparse]:
+        dense = {i: leaf for i, leaf in cotangent.items() if i not in self._tables}
+        return dense, {i: cotangent[i] for i in self._tables}
 
     def finish(self, cotangent: Sparse) -> Arrays:
         """The leaves of a group's gradient, from its cotangent at the first carry."""
@@ -135,7 +170,9 @@ class Programs:
             )
 
         self.shared = [jax.device_put(leaf, spread(leaf)) for leaf in self.shared]
-        self.carry_types = [_type_of(leaf).update(sharding=spread(leaf)) for leaf in carry]
+        self.carry_types: list[Any] = [
+            _type_of(leaf).update(sharding=spread(leaf)) for leaf in carry
+        ]
 
     def _filled(self, group: int) -> np.int32 | None:
         """How many rows of a group are measurements, or None if every group is full."""
@@ -149,14 +186,21 @@ class Programs:
 
 
 # An unused input may be what names the mesh.
-@functools.partial(jax.jit, keep_unused=True, compiler_options=_REPEATABLE)
+@functools.partial(jax.jit, keep_unused=True)
 def _computed_outputs(begin: Program, meta: PyTree) -> Arrays:
     pairs = zip(jax.tree.leaves(begin(meta)), begin.code.sources, strict=True)
     return [leaf for leaf, source in pairs if source is None]
 
 
 def _advance(step: Program, shared: Arrays, carry: Arrays, x: PyTree) -> Arrays:
+    if kept_types(step):
+        return tuned(lambda step: step(), trace(lambda: _with_kept(step, shared, carry, x)))
     return tuned(lambda step: step(shared, carry, x), step)
+
+
+def _with_kept(step: Program, shared: Arrays, carry: Arrays, x: PyTree) -> Arrays:
+    following, kept = noting_kept(step, shared, carry, x)
+    return [*following, *kept, digest(list(kept))]
 
 
 def _seed(
@@ -169,47 +213,10 @@ def _seed(
         return jax.value_and_grad(near(lambda state: measure(state, query), state))(point)
 
     if not is_vector:
-        return _map(on_query, picks)
+        return map_rows(on_query, picks)
     values, pullback = jax.vjp(near(lambda state: measure(state).reshape(-1), state), point)
     chosen = jax.nn.one_hot(picks, len(values), dtype=values.dtype)
-    return values[picks], _map(pullback, chosen)[0]
-
-
-def _retreat(
-    step: Program,
-    shared: Arrays,
-    carry: Arrays,
-    x: PyTree,
-    cotangent: Sparse,
-    spare: Sparse,
-    filled: jax.Array | None,
-) -> Sparse:
-    """The result is written over `spare`. Over `cotangent`, XLA would first copy that."""
-    state = [*shared, *carry]
-
-    def run(step: Program) -> Sparse:
-        def following(state: Arrays) -> Sparse:
-            # The shared values are handed on too, so that their cotangents add up.
-            leaves = [*state[: len(shared)], *step(state, x)]
-            return {i: leaves[i] for i in cotangent}
-
-        forward = near(following, state)
-        # A policy would overrule the step's own checkpoints.
-        if any(len(rows) > 1 for rows in cotangent.values()) and not step.has(Trait.CHECKPOINT):
-            sizes = frozenset(leaf.size for leaf in carry)
-            policy = functools.partial(_is_worth_keeping, sizes)
-            forward = recomputed(forward, prevent_cse=False, policy=policy)
-        _, pullback = jax.vjp(forward, {i: state[i] for i in cotangent})
-        return _map_into(spare, lambda row: pullback(row)[0], cotangent, filled)
-
-    return tuned(run, step) if cotangent else {}
-
-
-def _is_worth_keeping(sizes: frozenset[int], primitive: Any, /, *avals: Any, **params: Any) -> bool:
-    """A group shares all of a step but the optimizer's arithmetic, which would take many states."""
-    found = {aval.size for aval in avals} - {1}
-    is_entry_by_entry = len(found) == 1 and not is_long_sum(primitive, *avals, **params)
-    return not (is_entry_by_entry and found <= sizes) or primitive.name == "add_any"
+    return values[picks], map_rows(pullback, chosen)[0]
 
 
 @jax.jit
@@ -219,29 +226,6 @@ def _finish(begin: Program, meta: Arrays, cotangent: Sparse) -> Arrays:
         return [found[i] for i in range(len(meta))]
 
     return jax.vmap(one)(cotangent) if cotangent else [x[None] for x in zeros_of(list(meta))]
-
-
-def _map(fn: Callable[[PyTree], PyTree], rows: PyTree) -> PyTree:
-    """`fn` on each row, with no loop or extra axis for a single one."""
-    if len(jax.tree.leaves(rows)[0]) > 1:
-        return lax.map(fn, rows)
-    return jax.tree.map(lambda y: y[None], fn(jax.tree.map(lambda x: x[0], rows)))
-
-
-def _map_into(spare: PyTree, fn: Callable[[PyTree], PyTree], rows: PyTree, stop: Any) -> PyTree:
-    """`_map` up to `stop`, over `spare`. On a CPU, `vmap` is three times slower for large rows."""
-
-    def write(row: jax.Array, results: PyTree) -> PyTree:
-        return jax.tree.map(
-            lambda x, y: lax.dynamic_update_index_in_dim(x, y, row, 0),
-            results,
-            fn(row_at(rows, row)),
-        )
-
-    count = len(jax.tree.leaves(rows)[0])
-    if count == 1:
-        return _map(fn, rows)
-    return lax.fori_loop(0, count if stop is None else stop, write, spare)
 
 
 def _blank(types: Sparse) -> Sparse:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from metagrad._checks import PyTree, spell_bytes
+from metagrad._checks import PyTree, describe, spell_bytes
 from metagrad._drivers import console
 from metagrad._drivers.replay import budget
 from metagrad._drivers.replay.passes import NotFinite, Passes, RoundsOtherwise, gradient_name
@@ -21,7 +21,6 @@ from metagrad._drivers.replay.programs import Programs
 from metagrad._drivers.replay.rows import Rows
 from metagrad._drivers.replay.shelves import BATCHES, InMemory, OnDisk
 from metagrad._jaxpr.memory import return_freed_memory
-from metagrad._store import records
 
 # A save comes once this many times its own cost has passed since the last, but at most so often.
 _WORK_PER_SAVE = 30
@@ -52,6 +51,7 @@ class Run:
         self._group = options.group
         if isinstance(shelf, OnDisk):
             self._layout = layout_of(programs.pieces, programs.live)
+            self._carry = list(map(describe, programs.carry_types))
             if saved := shelf.store.saved:
                 self._passes.resume(saved, shelf)
                 self._group = saved["group"]
@@ -76,6 +76,10 @@ class Run:
             return store.tidy()
         rows.count = store.saved["batches"]
         store.require_same("feed", rows.checksums(), "the feed holds other values")
+        if store.saved["carry"] != self._carry and not (
+            store.saved["carry"] is None and not self._programs.pieces.has_stacks
+        ):
+            passes.forget_states()  # which were laid out otherwise
         if store.is_doubted:
             store.announce_doubt("the stored states")
             passes.confirm(shelf)
@@ -103,7 +107,7 @@ class Run:
         self._group, count = programs.group, math.prod(programs.shape)
         passes.remaining = passes.remaining or [rows.steps + 1] * -(-count // programs.group)
         if self._options.progress:
-            state = spell_bytes(records.size(programs.carry_types))
+            state = spell_bytes(programs.state_bytes)
             place = f"in {shelf.path}" if isinstance(shelf, OnDisk) else "in the host's memory"
             groups = f", for {count} measurements in groups of {programs.group}" * (count > 1)
             print(
@@ -142,7 +146,7 @@ class Run:
                 stack.enter_context(console.deferred_interrupt(interrupted))
                 self._save()
             size = self._programs.group * self._programs.cotangent_bytes()
-            size += records.size(self._programs.carry_types)
+            size += self._programs.state_bytes
             due = _next_save(size / _GUESSED_BYTES_PER_SECOND)
             show(self._passes, self._rows.steps)
             try:
@@ -174,6 +178,7 @@ class Run:
             latest=passes.latest,
             group=self._group,
             layout=self._layout,
+            carry=self._carry,
             remaining=list(passes.remaining),
         )
         if before != passes.state_names()[-1]:

@@ -1,5 +1,6 @@
 """Where a replay keeps what is not on the device: in the host's memory, or in a directory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from metagrad._store.arrays import on_host, spans_hosts
 from metagrad._store.hosts import Hosts
 from metagrad._store.store import Store
 
-BATCHES, DIGESTS = "batches.bin", "digests.bin"
+BATCHES, DIGESTS, SKETCHES = "batches.bin", "digests.bin", "sketches.bin"
 
 
 class InMemory:
@@ -26,8 +27,8 @@ class InMemory:
         """Keep a record. On a CPU that copies nothing, so `leaves` must not be donated."""
         self._records[name] = _fetched(leaves)
 
-    def get(self, name: str, types: list[Any]) -> list[np.ndarray]:
-        """What was `put`, which had these types."""
+    def get(self, name: str, types: list[Any], spare: Sequence[Any] = ()) -> list[np.ndarray]:
+        """What was `put`, which had these types, and perhaps then the `spare` ones."""
         return self._records[name]
 
     def drop(self, name: str) -> None:
@@ -61,11 +62,12 @@ class OnDisk:
         if not name.startswith(("state", "latest")):
             self.durable.add(name)
 
-    def get(self, name: str, types: list[Any]) -> list[np.ndarray]:
-        """What was `put`, which had these types."""
-        if (self.path / name).stat().st_size != records.size(types):
+    def get(self, name: str, types: list[Any], spare: Sequence[Any] = ()) -> list[np.ndarray]:
+        """What was `put`, which had these types, and perhaps then the `spare` ones."""
+        size, whole = (self.path / name).stat().st_size, [*types, *spare]
+        if size < records.size(types):
             raise self.bad_state(name)
-        return records.mapped(self.path / name, types)
+        return records.mapped(self.path / name, whole if size == records.size(whole) else types)
 
     def bad_state(self, name: str) -> ValueError:
         """The error for a state that is not as it was written."""

@@ -14,9 +14,10 @@ from torch import nn
 
 from metagrad._checks import PyTree
 from metagrad._core.state import Context
+from metagrad._phases import announce
 from metagrad.models._adapter import Call, Role, mode_flags
 from metagrad.models._layout import PARAMS, STATE, Layout, Name
-from metagrad.models._torch import export, interpreter, tensors
+from metagrad.models._torch import blocks, export, interpreter, tensors
 
 _BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 _TRANSPOSED = nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d
@@ -44,6 +45,7 @@ class TorchAdapter:
         )
         # Memory that is never written is never taken.
         self._skeleton = tensors.copy_with(module, lambda _, x: torch.empty(x.shape, dtype=x.dtype))
+        self.stacks_layers = blocks.has_like_layers(module)
         self._exported = functools.lru_cache(maxsize=16)(self._export)
 
     def role(self, path: Name) -> Role:
@@ -81,6 +83,7 @@ class TorchAdapter:
     def _export(
         self, method: Any, structure: Any, summaries: Any, dtypes: Any, training: bool, _: Hashable
     ) -> export.Graph:
+        announce(f"Exporting {type(self._skeleton).__name__} from PyTorch")
         dtype_of = dict(zip(self._names, dtypes, strict=True))
         module = tensors.copy_with(
             self._skeleton, lambda name, x: torch.empty(x.shape, dtype=_dtype(x, dtype_of[name]))
@@ -105,7 +108,9 @@ class TorchAdapter:
             call = call.offer(module, **mode_flags(training))
             return dataclasses.replace(call, method=method)(module)  # `__call__` runs the hooks
 
-        return export.graph_of(module, run, [x for kind, x in summaries if kind is jax.Array])
+        types = [x for kind, x in summaries if kind is jax.Array]
+        examples = [torch.zeros(x.shape, dtype=tensors.torch_dtype(x.dtype)) for x in types]
+        return blocks.graph_of(module, run, examples)
 
 
 def _values_read_by(method: Any) -> Hashable:

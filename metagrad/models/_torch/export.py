@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import torch
 from torch import nn
+from torch.export.graph_signature import OutputKind
 from torch.overrides import TorchFunctionMode
 
 from metagrad.models._torch import tensors
@@ -22,7 +23,7 @@ _KEPT_WHOLE = (
 _DETACHING = torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__  # type: ignore[attr-defined]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
     """An exported call."""
 
@@ -30,10 +31,19 @@ class Graph:
     first_names: dict[str, str]  # from each name of a parameter or buffer in `program`
     structure: Any  # of the output
     leaves: list[Any]  # of the output, with `torch.Tensor` for each that `program` gives
+    # For each mark of a layer, its own graph, and the module's names for its tensors.
+    layers: Sequence[tuple["Graph", dict[str, str]]] = ()
+
+    @property
+    def changes_tensors(self) -> bool:
+        """Whether it does more than return results."""
+        return any(
+            x.kind != OutputKind.USER_OUTPUT for x in self.program.graph_signature.output_specs
+        )
 
 
-def graph_of(module: nn.Module, run: Callable[..., Any], inputs: Sequence[Any]) -> Graph:
-    """Export `run(module, *inputs)` for inputs of these types. The module is changed."""
+def graph_of(module: nn.Module, run: Callable[..., Any], inputs: list[torch.Tensor]) -> Graph:
+    """Export `run(module, *inputs)` for inputs like these. The module is changed."""
     first = {id(tensor): name for name, tensor in tensors.named_tensors(module).items()}
     outputs: list[Any] = []
     caller = _Caller(module.requires_grad_(), run, outputs.append)
@@ -41,8 +51,7 @@ def graph_of(module: nn.Module, run: Callable[..., Any], inputs: Sequence[Any]) 
         *caller.named_parameters(remove_duplicate=False),
         *caller.named_buffers(remove_duplicate=False),
     ]
-    examples = [torch.zeros(x.shape, dtype=tensors.torch_dtype(x.dtype)) for x in inputs]
-    examples = [x.requires_grad_(x.is_floating_point()) for x in examples]
+    examples = [x.requires_grad_(x.is_floating_point()) for x in inputs]
     expansions = torch.export.default_decompositions()
     for name in _KEPT_WHOLE.split():
         expansions.pop(getattr(torch.ops.aten, name).default, None)
@@ -107,7 +116,8 @@ def _require_plain_derivatives(results: Sequence[torch.Tensor]) -> None:
     while pending:
         if (node := pending.pop()) is None or node in seen:
             continue
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
+        is_mark = "metagrad_layer" in type(node).__name__
+        if isinstance(node, torch.autograd.function.BackwardCFunction) and not is_mark:
             raise TypeError(
                 f"The module's gradient goes through {type(node).__name__}, of a custom "
                 "`autograd.Function` or a backward hook, which an export leaves out. Write it "

@@ -10,7 +10,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node, map_arg
 
 from metagrad.models._adapter import NO_KEY
-from metagrad.models._torch import elementwise, indexing, layers, random, reductions, tensors
+from metagrad.models._torch import elementwise, indexing, layers, loops, random, reductions, tensors
 from metagrad.models._torch.export import Graph
 
 _PLAIN = indexing.OPERATIONS | layers.OPERATIONS | reductions.OPERATIONS | elementwise.OF_ANY_TYPE
@@ -32,10 +32,14 @@ def run(
             results[spec.arg.name] = values[graph.first_names[spec.target]]
         else:
             results[spec.arg.name] = tensors.to_jax(program.constants[spec.target])
+    starts, marks = loops.loops_in(graph), filter(loops.is_mark, program.graph.nodes)
+    templates = {like for mark in marks for like in mark.args[1]}
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         for number, node in enumerate(program.graph.nodes):
             args, kwargs = map_arg((node.args, node.kwargs), lambda node: results.get(node.name))
-            if node.op == "call_function":
+            if node in starts:
+                loops.run_loop(_run_layer, starts[node], values, results, key)
+            elif node.op == "call_function" and not loops.is_mark(node) and node not in templates:
                 with jax.named_scope(_module_of(node)[0]):
                     results[node.name] = _apply(node, args, kwargs, key, number)
     outputs, changed = [], {}
@@ -51,6 +55,11 @@ def run(
             )
     leaves = [outputs.pop(0) if leaf is torch.Tensor else leaf for leaf in graph.leaves]
     return jax.tree.unflatten(graph.structure, leaves), changed
+
+
+def _run_layer(graph: Graph, values: dict[str, Any], inputs: list[Any], key: Any) -> list[Any]:
+    pairs = zip(jax.tree.leaves(run(graph, values, inputs, key)[0]), graph.leaves, strict=True)
+    return [leaf for leaf, kind in pairs if kind is torch.Tensor]
 
 
 def _apply(node: Node, args: Any, kwargs: Any, key: jax.Array | None, number: int) -> Any:

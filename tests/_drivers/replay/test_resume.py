@@ -227,7 +227,7 @@ def test_other_options_for_cost_go_on_from_the_stored_states(work, tmp_path):
         run(tmp_path, False)
     with mg.config.tuning(False):
         assert_close(run(tmp_path, True), whole)
-    assert work.done <= total
+    assert work.done <= total + 4  # a step for each gradient that was not kept
 
 
 @pytest.mark.parametrize(

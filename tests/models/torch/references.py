@@ -52,7 +52,8 @@ def in_jax(net, inputs, pick):
 
 
 def assert_same_as_torch(module, inputs, pick=lambda output: output, tolerance=1e-9):
-    found = in_jax(mg.models.split(module.double()), inputs, pick)
+    found = in_jax(net := mg.models.split(module.double()), inputs, pick)
     expected = in_torch(module, inputs, pick)
     assert max(abs(grad).max() for grad in expected[2].values()) > 1e-4
     assert_close(found, expected, tolerance, tolerance / 100)
+    return net

@@ -1,0 +1,76 @@
+"""Lay a batch's rows end to end in a few lines of tokens, so that a step reads little padding.
+
+Each row keeps its own positions and sees only itself, so the loss is that of the padded batch.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+_LEAST_SAVING = 0.1
+_HIDDEN = -1e30
+
+
+def lines_for(order: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray | None:
+    """By step and line, the row numbers in it, and then -1. None if that saves too little."""
+    steps = [_first_fit(numbers[numbers >= 0], lengths, width) for numbers in order]
+    count, most = max(map(len, steps)), max(len(line) for lines in steps for line in lines)
+    if count > (1 - _LEAST_SAVING) * order.shape[1]:
+        return None
+    found = np.full((len(steps), count, most), -1, np.int32)
+    for step, lines in zip(found, steps, strict=True):
+        for row, line in zip(step, lines, strict=False):
+            row[: len(line)] = line
+    return found
+
+
+def _first_fit(numbers: np.ndarray, lengths: np.ndarray, width: int) -> list[list[int]]:
+    rooms, lines = np.full(len(numbers), width), [list[int]() for _ in numbers]
+    for number in numbers[np.argsort(-lengths[numbers], kind="stable")]:
+        line = (rooms >= lengths[number]).argmax()
+        rooms[line] -= lengths[number]
+        lines[line].append(number)
+    return list(filter(None, lines))
+
+
+def places(lines: jax.Array, lengths: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
+    """For each token of these lines, its row or -1, and its position in that row."""
+    sizes = jnp.where(lines < 0, 0, lengths[lines])
+    ends, tokens = sizes.cumsum(1), jnp.arange(width)[None]
+    slots = (tokens[..., None] >= ends[:, None, :-1]).sum(-1)
+    rows, starts = (jnp.take_along_axis(x, slots, 1) for x in (lines, ends - sizes))
+    is_real = tokens < ends[:, -1:]
+    return jnp.where(is_real, rows, -1), jnp.where(is_real, tokens - starts, 0)
+
+
+def inputs(ids: Any, rows: Any, positions: Any) -> dict[str, Any]:
+    """The model's arguments for lines of tokens."""
+    order = jnp.arange(ids.shape[1])
+    is_seen = (rows[:, :, None] == rows[:, None]) & (order[:, None] >= order[None])[None]
+    mask = jnp.where(is_seen, 0, _HIDDEN).astype(jnp.float32)[:, None]
+    return {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
+
+
+def is_exact(model: Any, longest: np.ndarray) -> bool:
+    """Whether the model gives a packed row what it gives that row alone. A recurrent one cannot."""
+    import torch
+
+    first = max(1, len(longest) // 8)
+    rows = (np.arange(len(longest)) >= first).astype(int)
+    positions = np.arange(len(longest)) - first * rows
+    layouts = [(rows, positions, first), (0 * rows, np.arange(len(longest)), 0)]
+    try:
+        with torch.no_grad():
+            for rows, positions, start in layouts:  # the second shows a sliding window
+                given = inputs(longest[None], rows[None], positions[None])
+                tensors = {name: torch.tensor(np.asarray(x)) for name, x in given.items()}
+                tensors |= {name: tensors[name].long() for name in ("input_ids", "position_ids")}
+                packed = model(**tensors, use_cache=False).logits[:, start:]
+                alone = model(tensors["input_ids"][:, start:], use_cache=False).logits
+                if not (packed - alone).abs().max() <= 1e-4 * alone.abs().max():
+                    return False
+    except Exception:  # it does not take such a mask, or such positions
+        return False
+    return True

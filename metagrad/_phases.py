@@ -1,7 +1,8 @@
-"""Say which slow phase has begun, while a caller has asked for progress."""
+"""Tell the user what is going on: which slow phase has begun, and what was left out."""
 
 import contextlib
 import contextvars
+import logging
 import sys
 from collections.abc import Iterator
 
@@ -22,3 +23,8 @@ def announce(phase: str) -> None:
     """A line on standard error, if it is asked for."""
     if _is_asked.get():
         print(f"{phase}.", file=sys.stderr, flush=True)
+
+
+def tell(message: str) -> None:
+    """Log a line, which Python prints on standard error unless logging is set up otherwise."""
+    logging.getLogger("metagrad").warning(message)

@@ -9,14 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from metagrad._checks import local_path, whole_number
-from metagrad.data._archives import members
+from metagrad._phases import tell
+from metagrad.data._archives import Opener, members
 from metagrad.data._classes import Classes
-from metagrad.data._pixels import decoded
+from metagrad.data._pixels import decoded, is_picture
 
 MOST_LOADED_BYTES = 8 * 2**30
-_SUFFIXES = ".png .jpg .jpeg .jpe .jfif .gif .bmp .tif .tiff .webp .ppm .pgm .pbm .pnm"
-# These are images too, so skipping them would silently lose data.
-_UNREADABLE = ".heic .heif .avif .jxl .jp2 .svg .psd .dng .cr2 .cr3 .nef .arw .dcm"
+_SUFFIXES = ".png .jpg .jpeg .jpe .jfif .gif .bmp .tif .tiff .webp .avif .tga .ppm .pgm .pbm .pnm"
+# These are images too, so skipping them would lose data.
+_UNREADABLE = ".heic .heif .jxl .jp2 .svg .psd .dng .cr2 .cr3 .nef .arw .dcm"
+_ARCHIVES = ".zip .tar .tgz .7z .rar"
 
 
 def images(
@@ -24,10 +26,11 @@ def images(
 ) -> Classes:
     """Load `source/<class>/<image>` as float32 `[images, size, size, channels]` from 0 to 1.
 
-    Each image is turned upright, laid on white if it is transparent, cropped to its central square
-    and scaled. Hidden files, files that are not images, and folders that merely wrap all the
-    classes are ignored. Images of more than 8 bits share one scale: that of the fewest of 8, 10,
-    12, 14, 16 and so on bits that hold their largest value.
+    Each image is turned upright, laid on white if it is transparent (on black if it is drawn in
+    white), cropped to its central square and scaled. Hidden files, and folders that merely wrap all
+    the classes, are ignored. Other files that are no images are named in a logged line. Images of
+    more than 8 bits share one scale: that of the fewest of 8, 10, 12, 14, 16 and so on bits that
+    hold their largest value, apart from lone hot pixels.
 
     Args:
         source: A folder, or a zip or tar archive of one.
@@ -50,7 +53,10 @@ def images(
             f"{path} does not exist. Pass a folder with a sub-folder per class."
         )
     with members(path, "Replace it with a whole copy, or pass a folder.") as found:
-        files = [file for file in found if _is_image(path, file)]
+        files = [file for file, opener in found.items() if _is_image(path, file, opener)]
+        if others := sorted(found.keys() - files):
+            listed = ", ".join(map(str, others[:5])) + ", ..." * (len(others) > 5)
+            tell(f"In {path}, left out as no images: {listed} ({len(others):,} in all).")
         labels = _labels(path, files, depth)
         if (needed := 4 * len(files) * size * size * channels) > MOST_LOADED_BYTES:
             raise ValueError(
@@ -80,11 +86,13 @@ def _bare(file: PurePosixPath) -> PurePosixPath:
     return file.with_suffix("") if file.suffix.lower() == ".gz" else file
 
 
-def _is_image(source: Path, file: PurePosixPath) -> bool:
+def _is_image(source: Path, file: PurePosixPath, opener: Opener) -> bool:
     suffix = _bare(file).suffix.lower()
     if suffix in _UNREADABLE.split():
         raise ValueError(f"In {source}, {file} cannot be read. Convert it to PNG or JPEG.")
-    return suffix in _SUFFIXES.split()
+    if suffix in _ARCHIVES.split():
+        raise ValueError(f"In {source}, {file} is an archive. Unpack it there, or remove it.")
+    return suffix in _SUFFIXES.split() or is_picture(source, file, opener)
 
 
 def _labels(
@@ -108,4 +116,12 @@ def _labels(
             f"In {source}, {min(deep)} is in several folders, so its class is unclear. Set `depth` "
             f"to 1 for {parts[0]!r} or {len(parts)} for {'/'.join(parts)!r}, or pass a sub-folder."
         )
-    return {file: "/".join(parts[:levels_wanted]) for file, parts in folders.items()}
+    labels = {file: "/".join(parts[:levels_wanted]) for file, parts in folders.items()}
+    spellings: dict[str, str] = {}
+    for label in sorted(set(labels.values())):
+        if (other := spellings.setdefault(label.casefold(), label)) != label:
+            raise ValueError(
+                f"In {source}, the classes {other!r} and {label!r} differ only in letter case. "
+                "Join the two folders, or give them clearer names."
+            )
+    return labels

@@ -12,8 +12,9 @@ from metagrad.data._archives import Opener, read
 
 MOST_FILE_BYTES = 64 * 2**20
 MOST_PIXELS = 64_000_000
-_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "PPM")
+_FORMATS = ("PNG", "JPEG", "GIF", "BMP", "TIFF", "WEBP", "PPM", "AVIF", "TGA")
 _FULL = 2**16 - 1
+_NEARLY_WHITE = 240
 
 
 def decoded(
@@ -36,7 +37,7 @@ def decoded(
             if values is None:
                 pixels[rows[file]] = _fitted(image, size, channels)
             else:
-                peaks[file] = int(values.max())
+                peaks[file] = _peak(values)
     if peaks and top is None:
         bits = max(8, max(peaks.values()).bit_length())
         top = 2 ** (bits + bits % 2) - 1
@@ -44,6 +45,24 @@ def decoded(
         with _explained(source, file):
             pixels[rows[file]] = _fitted(_narrowed(*_opened(files[file]), top), size, channels)
     return pixels, top
+
+
+def is_picture(source: Any, file: Any, opener: Opener) -> bool:
+    """Whether a file begins as an image does, whatever its name."""
+    from PIL import Image
+
+    with _explained(source, file), opener() as stream:
+        try:
+            Image.open(stream, "r", _FORMATS[:-1])  # TGA has no signature
+        except Image.UnidentifiedImageError:
+            return False
+    return True
+
+
+def _peak(values: np.ndarray) -> int:
+    """The largest value that two neighbours reach, which a sensor's hot pixel does not."""
+    flat = values.reshape(-1, *values.shape[2:])
+    return int((np.minimum(flat[1:], flat[:-1]) if len(flat) > 1 else flat).max())
 
 
 @contextlib.contextmanager
@@ -125,8 +144,10 @@ def _fitted(image: Any, size: int, channels: int) -> np.ndarray:
     from PIL import Image, ImageOps
 
     if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
+        rgba = np.asarray(image := image.convert("RGBA"))
+        ink = rgba[rgba[..., 3] > 0, :3]
+        paper = "black" if ink.size and ink.min() >= _NEARLY_WHITE else "white"
+        image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
     image = image.convert("RGB" if channels == 3 else "L")
     image = ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS)
     return np.asarray(image, np.float32).reshape(size, size, channels) / 255

@@ -1,210 +1,227 @@
-"""Passages of text, with their labels and other columns, from files as people save them."""
+"""Passages, prompts with completions, and chats, with their labels and other columns."""
 
-import contextlib
-import csv
 import dataclasses
 import itertools
-import json
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from metagrad._checks import local_path
+from metagrad.data._tables import Row, is_named, rows_of
 
-Row: TypeAlias = dict[str, Any]
+Chat: TypeAlias = Sequence[Mapping[str, Any]]
 
-_MOST_BYTES, _MOST_ROWS = 2**30, 10**6
-_MOST_TITLE_LINES = 20
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"
+_MOST_ROWS = 10**6
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+# The roles that make up a row, in each of its forms.
+_FORMS = ("text",), ("prompt", "completion"), ("messages",)
+_ROLES = "text", "text_pair", "label", "prompt", "completion", "messages"
+_SPEAKERS = "system", "developer", "user", "assistant", "tool"
 
 
 @dataclasses.dataclass(frozen=True)
 class Texts:
-    """Passages. `texts` reads them from a file, and an array of row numbers picks some.
+    """Rows of text. `texts` reads them from a file, and an array of row numbers picks some.
+
+    Give `text`, or `prompt` with `completion`, or `messages`, each with one entry per row.
 
     Attributes:
-        text: One passage per row. It may be empty.
-        label: One label per row, or None if there is no such column.
-        rows: Each row as the file has it, with all its columns. By default, the two above.
+        text: Passages, which may be empty. For the other two forms, each row spelled for reading.
+        label: For a classifier: a class, a number to predict, or a list of classes.
+        rows: Each row as the file has it, with all its columns. By default, the roles given.
+        text_pair: A second passage, for a classifier of pairs.
+        prompt: What a language model reads, as a string or a chat.
+        completion: What it learns to answer, in the same form.
+        messages: Chats, which are lists of dicts with a `role` and a `content`.
 
     >>> Texts(["good", "bad", "fine"], label=["yes", "no", "yes"])[[2, 0]].text
     ['fine', 'good']
+    >>> Texts(messages=[[{"role": "user", "content": "Hello"}]]).text
+    ['user: Hello']
     """
 
-    text: Sequence[str]
+    text: Sequence[str] = ()
     label: Sequence[Any] | None = None
     rows: Sequence[Row] = dataclasses.field(default=(), repr=False)
+    _: dataclasses.KW_ONLY
+    text_pair: Sequence[str] | None = dataclasses.field(default=None, repr=False)
+    prompt: Sequence[str | Chat] | None = dataclasses.field(default=None, repr=False)
+    completion: Sequence[str | Chat] | None = dataclasses.field(default=None, repr=False)
+    messages: Sequence[Chat] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if isinstance(self.text, str) or not all(isinstance(x, str) for x in self.text):
-            raise TypeError("`text` must be a list of strings, with one passage in each.")
-        if self.label is not None and len(self.label) != len(self):
-            raise ValueError(
-                f"There are {len(self)} passages but {len(self.label)} labels. Give one for each."
-            )
+        given = {role: x for role in _ROLES if (x := getattr(self, role)) is not None}
+        if not len(self.text) and given.keys() & {"prompt", "completion", "messages"}:
+            del given["text"]
+        _require_one_form(list(given), "These texts have")
+        for role, column in given.items():
+            _require_column(role, column)
+        if len({*map(len, given.values())}) > 1:
+            counts = " but ".join(f"{len(x)} of `{role}`" for role, x in given.items())
+            raise ValueError(f"There are {counts}. Give one of each for every row.")
+        rows = [dict(zip(given, cells, strict=True)) for cells in zip(*given.values(), strict=True)]
+        if "text" not in given:
+            object.__setattr__(self, "text", list(map(_for_reading, rows)))
         if not self.rows:
-            labels = [{}] * len(self) if self.label is None else [{"label": x} for x in self.label]
-            rows = [{"text": text, **label} for text, label in zip(self.text, labels, strict=True)]
             object.__setattr__(self, "rows", rows)
 
     def __len__(self) -> int:
         return len(self.text)
 
     def __getitem__(self, numbers: Any) -> Self:
-        numbers = range(len(self))[numbers] if isinstance(numbers, slice) else numbers
-        text, label, rows = (
-            None if column is None else [column[number] for number in numbers]
-            for column in (self.text, self.label, self.rows)
+        numbers = range(len(self))[numbers] if isinstance(numbers, slice) else list(numbers)
+        is_spelled = self.prompt is not None or self.messages is not None
+        columns = {name: getattr(self, name) for name in (*_ROLES[is_spelled:], "rows")}
+        picked: Any = {k: [x[n] for n in numbers] for k, x in columns.items() if x is not None}
+        return type(self)(**picked)
+
+
+def _require_one_form(roles: Sequence[str], subject: str) -> None:
+    found = tuple(role for role in roles if any(role in form for form in _FORMS))
+    if found not in _FORMS or ("text_pair" in roles and found != ("text",)):
+        example = "messages=messages" if "messages" in roles else "prompt=text completion=answer"
+        raise ValueError(
+            f"{subject} {', '.join(f'`{x}`' for x in roles)}, but a row is `text`, or `prompt` "
+            "with `completion`, or `messages`. Say which columns to read as what, as in "
+            f"`--columns {example}`, or `columns=` in Python."
         )
-        return type(self)(text or [], label, rows or [])
 
 
-def texts(path: str | os.PathLike[str]) -> Texts:
-    """Read JSON Lines, CSV or Parquet with a `text` column, or plain text with a passage per line.
+def _require_column(role: str, column: Any) -> None:
+    if isinstance(column, str):
+        raise TypeError(f"`{role}` must be a list, with an entry for each row.")
+    for number, cell in enumerate(column if role != "label" else ()):
+        if isinstance(cell, str) and (role != "messages" or not cell):
+            continue
+        if role.startswith("text"):
+            raise TypeError(f"`{role}` must be a list of strings, with one passage in each.")
+        if not (isinstance(cell, list | tuple) and all(map(_is_message, cell))):
+            raise ValueError(
+                f"In row {number}, counting from 0, `{role}` is not a chat. Make it a list of "
+                '{"role": ..., "content": "..."}, whose roles are ' + f"{', '.join(_SPEAKERS)}."
+            )
 
-    The name's ending tells which: `.jsonl`, `.ndjson` or `.json`; `.csv` or `.tsv`; `.parquet`.
-    Columns are found in any letter case, and `label` is optional. A wholly blank line or row is not
-    a row. One with other cells and no text is. The limits are 1 GiB and a million rows.
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping) or message.get("role") not in _SPEAKERS:
+        return False
+    return isinstance(message.get("content"), str) or bool(message.get("tool_calls"))
+
+
+def _for_reading(row: Row) -> str:
+    parts = [row[role] for role in ("prompt", "completion", "messages") if role in row]
+    if all(isinstance(part, str) for part in parts):
+        return "".join(parts)
+    if any(part and isinstance(part, str) for part in parts):
+        raise ValueError("A row has a string beside a chat. Give both in the same form.")
+    return "\n".join(f"{x['role']}: {x.get('content') or ''}" for x in itertools.chain(*parts))
+
+
+def texts(path: str | os.PathLike[str], columns: Mapping[str, str] | None = None) -> Texts:
+    """Read JSON, CSV, Parquet, Arrow, a folder from `datasets`, or a passage per line.
+
+    The name's ending tells which, and `.gz` may follow it. A column that is named as one of the
+    fields of `Texts`, in any letter case, has that role. A wholly blank line or row is not a row.
+    One with other cells and no text is. The limits are 1 GiB and a million rows.
+
+    Args:
+        path: The file or folder.
+        columns: From a role to the file's own name for it, as in `{"prompt": "question"}`.
 
     >>> import pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     _ = (path := pathlib.Path(folder, "a.csv")).write_text("Text;Label\\nGood, really;1\\n")
-    ...     texts(path)
-    Texts(text=['Good, really'], label=['1'])
+    ...     _ = (path := pathlib.Path(folder, "a.csv")).write_text("Text;Stars\\nGood, really;4\\n")
+    ...     texts(path, {"label": "stars"})
+    Texts(text=['Good, really'], label=['4'])
     """
-    path = local_path(path, "path")
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no file {path}. Check its name and folder.")
-    if path.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"{path} is larger than the limit of 1 GiB. Pass a sample of it.")
-    read = _READERS.get(path.suffix.lower(), _plain)
-    try:
-        filled = (row for row in read(path) if any(map(_spelled, row.values())))
-        rows = list(itertools.islice(filled, _MOST_ROWS + 1))
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not text in UTF-8. Save it as JSON Lines, CSV or plain text in UTF-8, or "
-            "as Parquet."
-        ) from error
+    path, chosen = local_path(path, "path"), dict(columns or {})
+    if unknown := chosen.keys() - _ROLES:
+        raise ValueError(f"{min(unknown)!r} is not a role. The roles are {', '.join(_ROLES)}.")
+    names = _names(chosen)
+    headings = [names[role] for form in _FORMS for role in form if role in names]
+    filled = (row for row in rows_of(path, headings) if not all(map(_is_blank, row.values())))
+    rows = list(itertools.islice(filled, _MOST_ROWS + 1))
     if len(rows) > _MOST_ROWS:
         raise ValueError(f"{path} has more than the limit of {_MOST_ROWS:,} rows. Pass a sample.")
     if not rows:
         raise ValueError(f"{path} has no rows. Pass a file with at least one passage.")
-    text, label = (_column(path, rows, name) for name in ("text", "label"))
-    if text is None:
-        raise _no_text(path, rows[0])
-    return Texts(text, label, rows)
+    present = list(dict.fromkeys(itertools.chain(*rows)))
+    keys = {role: [key for key in present if is_named(key, name)] for role, name in names.items()}
+    found = {role: _column(path, rows, role, own) for role, own in keys.items() if own}
+    missing = [chosen[role] for role in chosen if role not in found]
+    if missing or not found.keys() - {"label"}:
+        wanted = f"column {missing[0]!r}" if missing else "`text`, `prompt` or `messages` column"
+        raise ValueError(
+            f"{path} has no {wanted}, only {', '.join(repr(x[:30]) for x in present[:8])}. Say "
+            "which to read as what, as in `--columns text=review`, or `columns=` in Python."
+        )
+    _require_one_form(list(found), f"{path} has")
+    try:
+        return Texts(rows=rows, **found)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
 
 
-def _column(path: Path, rows: list[Row], name: str) -> list[str] | None:
-    keys = {key for key in set().union(*rows) if _is_named(key, name)}
+def _names(chosen: dict[str, str]) -> dict[str, str]:
+    """Each role's column. To name one form's column is to leave the other forms out."""
+    others = [form for form in _FORMS if chosen.keys().isdisjoint(form)]
+    unused = {*itertools.chain(*others)} if len(others) < len(_FORMS) else set()
+    unused |= {role for role in _ROLES for name in chosen.values() if is_named(name, role)}
+    return {x: chosen.get(x, x) for x in _ROLES if x in chosen or x not in unused}
+
+
+def _column(path: Path, rows: list[Row], role: str, keys: list[str]) -> list[Any]:
     cells = []
-    for number, row in enumerate(rows if keys else []):
-        found = [row[key] for key in keys if key in row]
-        if len(found) > 1 or any(isinstance(cell, list | dict | bytes) for cell in found):
+    for number, row in enumerate(rows):
+        found = [row[key] for key in keys if key in row] or [None]
+        nests = isinstance(found[0], list) and role.startswith("text")
+        if len(found) > 1 or nests or isinstance(found[0], dict | bytes):
             raise ValueError(
                 f"Row {number} of {path}, counting from 0, has more than one plain value for "
-                f"`{name}`. Keep one column of that name, with a string or a number in each row."
+                f"`{role}`. Keep one column of that name, with a string or a number in each row."
             )
-        cells.append(_spelled(found[0]) if found else "")
-        if _SURROGATE.search(cells[-1]):
+        try:
+            cells.append(_cell(found[0], role))
+        except UnicodeError:
             raise ValueError(
                 f"Row {number} of {path}, counting from 0, holds half of a character, as when an "
                 "emoji is cut in two. Remove it."
-            )
-    return cells or None
+            ) from None
+    return cells
 
 
-def _is_named(cell: str, name: str) -> bool:
-    return cell.strip().casefold() == name
+def _cell(cell: Any, role: str) -> Any:
+    """A prompt keeps the space at its end, and code its indentation."""
+    if isinstance(cell, list):
+        return [_cell(x, role) if role == "label" else _message(x) for x in cell]
+    text = _spelled(cell)
+    return text.strip() if role == "label" else text.rstrip() if role.startswith("text") else text
+
+
+def _message(message: Any) -> Any:
+    """Without the nulls that Arrow gives for the fields of other messages."""
+    if not isinstance(message, dict):
+        return message
+    parts = message.get("content")  # as multimodal models have it
+    if isinstance(parts, list) and all(isinstance(x, dict) and x.get("text") for x in parts):
+        message = message | {"content": "".join(str(x["text"]) for x in parts)}
+    return {
+        k: _spelled(x) if isinstance(x, str) else x for k, x in message.items() if x is not None
+    }
+
+
+def _is_blank(cell: Any) -> bool:
+    return cell is None or cell != cell or (isinstance(cell, str) and not cell.strip())
 
 
 def _spelled(cell: Any) -> str:
     """A cell as text that does not depend on the program that saved it."""
     if isinstance(cell, float) and (cell != cell or cell.is_integer()):
         cell = None if cell != cell else int(cell)
-    lines = ("" if cell is None else str(cell)).replace("\r\n", "\n")
-    return unicodedata.normalize("NFC", lines).strip()
-
-
-def _no_text(path: Path, columns: Iterable[str]) -> ValueError:
-    found = ", ".join(repr(name[:30]) for name in itertools.islice(columns, 8))
-    return ValueError(f"{path} has no `text` column, only {found}. Name one column `text`.")
-
-
-def _lines(path: Path) -> Iterator[str]:
-    with path.open(encoding="utf-8-sig") as file:
-        yield from file
-
-
-def _plain(path: Path) -> Iterator[Row]:
-    return ({"text": line.removesuffix("\n")} for line in _lines(path))
-
-
-def _json_lines(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(_lines(path), 1):
-        row = None
-        with contextlib.suppress(ValueError, RecursionError):
-            row = json.loads(line.strip() or "{}")
-        if not isinstance(row, dict):
-            raise ValueError(
-                f"Line {number} of {path} is not a JSON object. Write one on each line, as in "
-                '{"text": "..."}.'
-            )
-        yield row
-
-
-def _table(path: Path) -> Iterator[Row]:
-    skipped, delimiter = _find_header(path)
-    csv.field_size_limit(max(csv.field_size_limit(), _MOST_BYTES))
-    lines = itertools.islice(_lines(path), skipped, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    try:
-        header = next(reader)
-        if len({*filter(None, header)}) < len([*filter(None, header)]):
-            raise csv.Error("two columns have the same name")
-        for cells in reader:
-            if any(map(str.strip, cells[len(header) :])):
-                raise csv.Error(f"it has {len(cells)} cells, and the header {len(header)}")
-            pairs = enumerate(zip(header, [*cells, *[""] * len(header)], strict=False), 1)
-            yield {name or f"column {n}": cell for n, (name, cell) in pairs if name or cell}
-    except csv.Error as error:
-        raise ValueError(
-            f"Cannot read line {skipped + reader.line_num} of {path}: {error}. Give each column "
-            "its own name, put cells in quotes, and double any quote within them."
-        ) from error
-
-
-def _find_header(path: Path) -> tuple[int, str]:
-    """The number of lines above the one that names `text`, and what separates its cells."""
-    top = list(itertools.islice(_lines(path), _MOST_TITLE_LINES + 1))
-    for skipped, line in enumerate(top):
-        for delimiter in _NO_DELIMITER + _DELIMITERS:
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            if any(_is_named(cell, "text") for cell in cells):
-                return skipped, delimiter
-    raise _no_text(path, [next(filter(None, map(str.strip, top)), "")])
-
-
-def _parquet(path: Path) -> Iterator[Row]:
-    import pyarrow
-    from pyarrow import parquet
-
-    try:
-        with parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches():
-                yield from batch.to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{path} is damaged, or is not Parquet. Save it again.") from error
-
-
-_READERS = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), _json_lines),
-    **dict.fromkeys((".csv", ".tsv"), _table),
-    ".parquet": _parquet,
-}
+    text = ("" if cell is None else str(cell)).replace("\r\n", "\n")
+    if _SURROGATE.search(text):
+        raise UnicodeError
+    return unicodedata.normalize("NFC", text)

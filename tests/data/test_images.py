@@ -250,3 +250,38 @@ def test_the_wrong_place_is_explained(folder):
         data.images(folder / "猫")
     with pytest.raises(ValueError, match="holds no image"):
         data.images(littered(folder) / "empty")
+
+
+def two_classes(folder, pictures, names=("cat", "dog")):
+    for name in names:
+        (folder / name).mkdir()
+        for file, pixels in pictures.items():
+            Image.fromarray(pixels).save(folder / name / file, None if "tga" in file else "PNG")
+    return folder
+
+
+def test_no_file_is_left_out_in_silence(tmp_path, caplog):
+    names = "a.png", "b", "c.png.1", "d.jpg@w=300", "e.tga"
+    two_classes(tmp_path, dict.fromkeys(names, np.zeros((4, 4), np.uint8)))
+    (tmp_path / "cat" / "notes").write_text("Not a picture.")
+    assert len(data.images(tmp_path).examples) == 10
+    assert "left out as no images: cat/notes (1 in all)" in caplog.text
+    (tmp_path / "owl.zip").touch()
+    with pytest.raises(ValueError, match=r"owl\.zip is an archive"):
+        data.images(tmp_path)
+
+
+def test_classes_that_differ_only_in_case_are_refused(tmp_path):
+    (tmp_path / "A").mkdir()
+    if (tmp_path / "a").exists():
+        pytest.skip("this file system ignores case")
+    with pytest.raises(ValueError, match="'Cat' and 'cat' differ only"):
+        data.images(two_classes(tmp_path, {"a.png": np.zeros((4, 4), np.uint8)}, ("cat", "Cat")))
+
+
+def test_white_ink_shows_and_a_hot_pixel_darkens_nothing(tmp_path):
+    ink, deep = np.full((4, 4, 4), 255, np.uint8), np.full((4, 4), 4095, np.uint16)
+    ink[:2, :, 3], deep[0, 0] = 0, 65535
+    found = data.images(two_classes(tmp_path, {"a.png": ink, "b.png": deep}), size=4, channels=1)
+    assert found.examples[0, :, 0, 0].tolist() == [0, 0, 1, 1]
+    assert found.examples[1].min() == 1

@@ -27,6 +27,7 @@ def _tuning_by_default() -> bool:
 # JAX keys its caches by this, so whatever was traced under the other value is traced again.
 _tuning = jax.make_user_context(_tuning_by_default())
 _outlining = jax.make_user_context(False)
+_measuring = jax.make_user_context(False)
 _cores = 1
 # glibc gives a large block back when it is freed, so each call would get its working memory from
 # the system page by page. M_MMAP_MAX and M_TRIM_THRESHOLD make the main thread's heap keep it.
@@ -73,6 +74,16 @@ def outlining() -> Iterator[None]:
 def is_outlining() -> bool:
     """Whether this is traced under `outlining`."""
     return _outlining.value
+
+
+def measuring(enabled: bool = True) -> Any:
+    """A context for tracing what is measured: its derivative is true, and trains nothing."""
+    return _measuring(enabled)
+
+
+def is_measuring() -> bool:
+    """Whether this is traced under `measuring`."""
+    return _measuring.value
 
 
 def use_cores(count: int | None = None) -> None:

@@ -92,7 +92,7 @@ class _LoraAdapter:
     """Each adapted weight is a dict of `base`, `down` and `up`."""
 
     def __init__(self, inner: Adapter, chosen: list[Name], scale: float) -> None:
-        self._inner, self._chosen, self._scale = inner, chosen, scale
+        self.inner, self._chosen, self.scale = inner, chosen, scale
         self.stacks_layers = getattr(inner, "stacks_layers", False)
 
     def role(self, path: Name) -> Role:
@@ -103,22 +103,22 @@ class _LoraAdapter:
 
         def run(weights: list[jax.Array]) -> tuple[Any, PyTree]:
             tree = nested(others | dict(zip(self._chosen, weights, strict=True)))
-            return self._inner.apply(tree, ctx, call)
+            return self.inner.apply(tree, ctx, call)
 
         return run_with_low_rank(trace(run, [weight.base for weight in adapted]), adapted)
 
     def merge(self, params: PyTree, model_state: PyTree) -> Any:
         others, adapted = self._split(params)
         folded = {path: summed(x) for path, x in zip(self._chosen, adapted, strict=True)}
-        return self._inner.merge(nested(others | folded), model_state)
+        return self.inner.merge(nested(others | folded), model_state)
 
     def _split(self, params: PyTree) -> tuple[dict[Name, jax.Array], list[LowRank]]:
         leaves, adapted = flattened(params), []
         for path in self._chosen:
             base, down, up = (leaves.pop((*path, part)) for part in ("base", "down", "up"))
-            role = self._inner.role(path)
+            role = self.inner.role(path)
             inputs, outputs = _sides(base.shape, role)
-            factors = down.T.reshape(-1, *inputs), (self._scale * up).reshape(-1, *outputs)
+            factors = down.T.reshape(-1, *inputs), (self.scale * up).reshape(-1, *outputs)
             first, last = factors[:: -1 if role == Role.OUTPUTS_FIRST else 1]
             adapted.append(LowRank(base, first, last, tuple(range(base.ndim))))
         return leaves, adapted

@@ -45,6 +45,14 @@ def _softplus(x: jax.Array, beta: float = 1, threshold: float = 20) -> jax.Array
     return jnp.where(x * beta > threshold, x, jax.nn.softplus(x * beta) / beta)
 
 
+def _binary_cross_entropy(x: jax.Array, target: Any, weight: Any = None, reduction: int = 1) -> Any:
+    def log(p: jax.Array) -> jax.Array:
+        return jnp.where(p > 0, jnp.maximum(jnp.log(jnp.where(p > 0, p, 1)), -100), -100)
+
+    losses = -(target * log(x) + (1 - target) * log(1 - x)) * (1 if weight is None else weight)
+    return losses if reduction == 0 else losses.mean() if reduction == 1 else losses.sum()
+
+
 def _scaled(x: Any, factor: float) -> Any:
     return x if factor == 1 else x * factor
 
@@ -52,14 +60,15 @@ def _scaled(x: Any, factor: float) -> Any:
 _AS_IN_NUMPY = """
     acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_left_shift bitwise_not bitwise_or
     bitwise_right_shift bitwise_xor ceil copysign cos cosh exp exp2 expm1 floor fmax fmin fmod hypot
-    log log10 log1p log2 logaddexp maximum minimum reciprocal remainder round sign sin sinh sqrt tan
-    tanh trunc
+    log log10 log1p log2 logaddexp maximum minimum reciprocal remainder round sign sin sinc sinh
+    sqrt tan tanh trunc
 """
 _TESTS = "isinf isnan logical_and logical_not logical_or logical_xor signbit"
 
 # Their arrays are first converted to the type of the result, as PyTorch does.
 OF_RESULT_TYPE: Table = {name: getattr(jnp, name) for name in _AS_IN_NUMPY.split()} | {
     "add": lambda x, y, alpha=1: jnp.add(x, _scaled(y, alpha)),
+    "binary_cross_entropy": _binary_cross_entropy,
     "clamp": _clamp,
     "digamma": special.digamma,
     "div": _div,

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from metagrad.config import is_measuring
 from metagrad.models._torch.elementwise import Table
 from metagrad.models._torch.export import STOP_GRADIENT_STEP
 
@@ -55,11 +56,53 @@ def _unfold(x: jax.Array, dim: int, size: int, step: int) -> jax.Array:
     return jnp.moveaxis(jnp.take(x, places, dim), dim % x.ndim + 1, -1)
 
 
-def _embedding(table: jax.Array, ids: jax.Array, padding: int = -1, *_: bool) -> jax.Array:
+def _embedding(
+    table: jax.Array, ids: jax.Array, padding: int = -1, by_frequency: bool = False, *_: bool
+) -> jax.Array:
+    if by_frequency:
+        raise NotImplementedError("`scale_grad_by_freq`")
     rows = jnp.take(table, ids, axis=0)
-    if padding < 0:
+    if padding < 0 or is_measuring():
         return rows
-    return jnp.where((ids == padding)[..., None], lax.stop_gradient(rows), rows)
+    return jnp.where((ids == padding)[..., None], _untrained(rows), rows)
+
+
+@jax.custom_jvp
+def _untrained(x: jax.Array) -> jax.Array:
+    """`x`, with no gradient. It may still change, as a tied row does, and the run depends on it."""
+    return x
+
+
+_untrained.defjvp(lambda primals, tangents: (primals[0], 0 * tangents[0]))
+
+
+def _embedding_bag(
+    table: jax.Array,
+    ids: jax.Array,
+    offsets: jax.Array,
+    by_frequency: bool = False,
+    mode: int = 0,
+    _: bool = False,
+    weights: Any = None,
+    has_last_offset: bool = False,
+    padding: int = -1,
+) -> Any:
+    count = len(offsets) - has_last_offset
+    bags = jnp.searchsorted(offsets, jnp.arange(len(ids)), "right") - 1
+    bags = jnp.where((ids == padding) & (padding >= 0), count, bags)  # which is dropped
+    rows = _embedding(table, ids, -1, by_frequency)
+    rows = rows if weights is None else rows * weights[:, None]
+    sizes = jax.ops.segment_sum(jnp.ones((len(ids), 1), rows.dtype), bags, count)
+    if mode == 2:
+        return jnp.where(sizes > 0, jax.ops.segment_max(rows, bags, count), 0), None, None, None
+    total = jax.ops.segment_sum(rows, bags, count)
+    return total / jnp.maximum(sizes, 1) if mode else total, None, None, None
+
+
+def _masked_scatter(x: jax.Array, mask: jax.Array, source: jax.Array) -> jax.Array:
+    x, mask = jnp.broadcast_arrays(x, mask)
+    places = jnp.maximum(0, mask.cumsum() - 1).reshape(x.shape)
+    return jnp.where(mask, jnp.take(source.ravel(), places), x)
 
 
 def _places(index: jax.Array, dim: int) -> tuple[jax.Array, ...]:
@@ -117,6 +160,7 @@ def as_strided(own: Any, x: jax.Array, sizes: Any, strides: Any, offset: int | N
 OPERATIONS: Table = {
     **dict.fromkeys(("_to_copy", "alias", "clone", "lift_fresh_copy"), lambda x: x),
     **dict.fromkeys(("_unsafe_view", "view"), jnp.reshape),
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _embedding_bag),
     "cat": _cat,
     "constant_pad_nd": _pad,
     "copy": lambda x, source, *_: jnp.broadcast_to(source, x.shape),
@@ -129,6 +173,7 @@ OPERATIONS: Table = {
     "index": lambda x, indices: x.at[_indices(indices)].get(mode="fill"),
     "index_put": _index_put,
     "index_select": lambda x, dim, index: jnp.take(x, jnp.atleast_1d(index), dim),
+    "masked_scatter": _masked_scatter,
     "permute": jnp.transpose,
     "repeat": jnp.tile,
     "scatter": _scatter,

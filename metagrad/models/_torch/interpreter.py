@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import torch
@@ -10,10 +11,20 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node, map_arg
 
 from metagrad.models._adapter import NO_KEY
-from metagrad.models._torch import elementwise, indexing, layers, loops, random, reductions, tensors
+from metagrad.models._torch import (
+    elementwise,
+    indexing,
+    layers,
+    linear_algebra,
+    loops,
+    random,
+    reductions,
+    tensors,
+)
 from metagrad.models._torch.export import Graph
 
 _PLAIN = indexing.OPERATIONS | layers.OPERATIONS | reductions.OPERATIONS | elementwise.OF_ANY_TYPE
+_PLAIN |= linear_algebra.OPERATIONS
 _OF_RESULT_TYPE = elementwise.OF_RESULT_TYPE | reductions.OF_RESULT_TYPE
 # The graph has the type of each result, and JAX chooses where it lies.
 _SETTLED = {"device", "dtype", "layout", "memory_format", "non_blocking", "pin_memory"}
@@ -28,6 +39,8 @@ def run(
     for spec in program.graph_signature.input_specs:
         if spec.kind == InputKind.USER_INPUT:
             results[spec.arg.name] = next(given)
+        elif spec.kind == InputKind.TOKEN:  # which orders the checks that a solve makes
+            results[spec.arg.name] = None
         elif spec.target in graph.first_names:
             results[spec.arg.name] = values[graph.first_names[spec.target]]
         else:
@@ -48,7 +61,7 @@ def run(
             outputs.append(value)
         elif spec.kind == OutputKind.BUFFER_MUTATION:
             changed[graph.first_names[spec.target]] = value
-        else:
+        elif spec.kind != OutputKind.TOKEN:
             raise TypeError(
                 f"The module changes {str(spec.target).removeprefix('model.')} as it runs, which "
                 "only a buffer may do. Register it with `register_buffer`."
@@ -65,9 +78,11 @@ def _run_layer(graph: Graph, values: dict[str, Any], inputs: list[Any], key: Any
 def _apply(node: Node, args: Any, kwargs: Any, key: jax.Array | None, number: int) -> Any:
     if node.target is operator.getitem:
         return args[0][args[1]]
+    if "with_effects" in str(node.target) and "_linalg_check" in str(args[1]):
+        return None, None
     library, _, rest = str(node.target).partition(".")
     name = rest.partition(".")[0] if library == "aten" else ""
-    if name.startswith("_assert"):
+    if name.startswith(("_assert", "_linalg_check")):
         return None
     kwargs = {option: value for option, value in kwargs.items() if option not in _SETTLED}
     types = node.meta.get("val")
@@ -99,6 +114,11 @@ def _apply(node: Node, args: Any, kwargs: Any, key: jax.Array | None, number: in
             f"{kind}), has no JAX form in metagrad. Replace that module, or write it with other "
             "operations. A shape must not depend on the values in a tensor."
         ) from None
+    except OverflowError as error:
+        raise TypeError(
+            f"In {_module_of(node)[0]}, {node.target} has an integer of more than 32 bits. Set "
+            "`jax_enable_x64`."
+        ) from error
     if isinstance(types, torch.Tensor):
         return _checked(node, result, types)
     return [x if x is None else _checked(node, x, t) for x, t in zip(result, types, strict=True)]
@@ -106,7 +126,7 @@ def _apply(node: Node, args: Any, kwargs: Any, key: jax.Array | None, number: in
 
 def _checked(node: Node, result: Any, like: torch.Tensor) -> jax.Array:
     result = jnp.asarray(result, tensors.jax_dtype(like.dtype))
-    assert result.shape == like.shape, f"{node.target} gave {result.shape}, not {like.shape}"
+    chex.assert_shape(result, tuple(like.shape), custom_message=str(node.target))
     return result
 
 

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import lax
+from jax.scipy import ndimage
 
 from metagrad.models._torch.elementwise import Table
 
@@ -107,6 +108,22 @@ def _adaptive_mean_pool(x: jax.Array, sizes: list[int]) -> jax.Array:
     return x
 
 
+def _adaptive_max_pool(x: jax.Array, sizes: list[int]) -> tuple[jax.Array, jax.Array]:
+    lead = x.ndim - len(sizes)
+    numbers = np.arange(math.prod(x.shape[lead:])).reshape(x.shape[lead:])
+    bins = [
+        [slice(i * length // size, -(-(i + 1) * length // size)) for i in range(size)]
+        for length, size in zip(x.shape[lead:], sizes, strict=True)
+    ]
+    windows = [numbers[parts].ravel() for parts in itertools.product(*bins)]
+    widest = max(map(len, windows))
+    table = jnp.asarray(np.stack([np.pad(w, (0, widest - len(w)), "edge") for w in windows]))
+    flat = lax.collapse(x, lead)
+    places = table[jnp.arange(len(table)), flat[..., table].argmax(-1)]
+    shape = (*x.shape[:lead], *sizes)
+    return jnp.take_along_axis(flat, places, -1).reshape(shape), places.reshape(shape)
+
+
 def _mixed(x: jax.Array, shares: np.ndarray, axis: int) -> jax.Array:
     return jnp.moveaxis(jnp.tensordot(jnp.asarray(shares, x.dtype), x, (1, axis)), 0, axis)
 
@@ -124,6 +141,16 @@ def _resizing(mode: str) -> Callable[..., jax.Array]:
         return x
 
     return resize
+
+
+def _grid_sample(x: jax.Array, grid: jax.Array, method: int, edges: int, corners: bool) -> Any:
+    if method > 1:
+        raise NotImplementedError("bicubic interpolation")
+    sizes = jnp.array(x.shape[2:], grid.dtype)
+    places = (grid[..., ::-1] + 1) * (sizes - corners) / 2 - (0 if corners else 0.5)
+    mode = ("constant", "nearest", "mirror" if corners else "reflect")[edges]
+    sample = functools.partial(ndimage.map_coordinates, order=1 - method, mode=mode)
+    return jax.vmap(jax.vmap(sample, (0, None)))(x, list(jnp.moveaxis(places, -1, 0)))
 
 
 def _standardised(x: jax.Array, axes: Any, eps: float) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -172,12 +199,14 @@ OPERATIONS: Table = {
     "_native_batch_norm_legit": _batch_norm,
     "_native_batch_norm_legit_functional": _batch_norm,
     "_native_batch_norm_legit_no_training": lambda *a: _batch_norm(*a[:5], False, *a[5:])[:3],
+    **dict.fromkeys(("adaptive_max_pool2d", "adaptive_max_pool3d"), _adaptive_max_pool),
     "addmm": _addmm,
     "addmv": _addmm,
     "avg_pool2d": functools.partial(_mean_pool, 2),
     "avg_pool3d": functools.partial(_mean_pool, 3),
     "bmm": jnp.matmul,
     "convolution": _convolution,
+    **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
     "max_pool2d_with_indices": functools.partial(_max_pool, 2),
     "max_pool3d_with_indices": functools.partial(_max_pool, 3),
     "mm": jnp.matmul,

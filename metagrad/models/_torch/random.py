@@ -73,9 +73,15 @@ def _normal(key: Key, like: Any, _: Any, mean: float = 0, spread: float = 1) -> 
     return mean + spread * jax.random.normal(key(), like.shape, like.dtype)
 
 
+def _whole(key: Key, like: Any, *args: Any) -> jax.Array:
+    low, high = [0, *(x for x in args if isinstance(x, int))][-2:]
+    return jax.random.randint(key(), like.shape, low, high)
+
+
 OPERATIONS: Table = {
     **dict.fromkeys(("rand", "rand_like", "uniform"), _uniform),
     **dict.fromkeys(("normal_functional", "randn", "randn_like"), _normal),
+    **dict.fromkeys(("randint", "randint_like"), _whole),
     "bernoulli": _bernoulli,
     "dropout": lambda *args: _native_dropout(*args)[0],
     "native_dropout": _native_dropout,

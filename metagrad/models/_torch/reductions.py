@@ -22,6 +22,19 @@ def _variance(x: jax.Array, correction: float | None = None, **options: Any) -> 
     return jnp.var(x, ddof=1 if correction is None else correction, **options)  # type: ignore[arg-type]
 
 
+def _spread(x: jax.Array, dim: Any = None, *options: Any, **named: Any) -> jax.Array:
+    """As in PyTorch, its slope is zero where all entries are equal."""
+    if isinstance(dim, bool):
+        dim, options = None, (dim,)
+    named |= dict(zip(("correction", "keepdim"), options, strict=False))
+    variance = _reducing(_variance)(x, dim, **named)
+    return jnp.where(variance == 0, 0, jnp.sqrt(jnp.where(variance == 0, 1, variance)))
+
+
+def _distances(x: jax.Array, y: jax.Array, order: float = 2, *_: Any) -> jax.Array:
+    return _norm(x[..., None, :] - y[..., None, :, :], order, [-1])
+
+
 def _norm(x: jax.Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> jax.Array:
     """As in PyTorch, its slope at a vector of zeros is zero."""
     axes = dim and tuple(dim)
@@ -57,6 +70,7 @@ OF_RESULT_TYPE: Table = {
     "cumsum": jnp.cumsum,
     "mean": _reducing(jnp.mean),
     "prod": _reducing(jnp.prod),
+    "std": _spread,
     "sum": _reducing(jnp.sum),
     "var": _reducing(_variance),
     "var_mean": lambda x, dim=None, correction=None, keepdim=False: (
@@ -65,6 +79,7 @@ OF_RESULT_TYPE: Table = {
     ),
 }
 OPERATIONS: Table = {
+    **dict.fromkeys(("_cdist_forward", "cdist"), _distances),
     "all": _reducing(jnp.all),
     "amax": _reducing(jnp.max),
     "amin": _reducing(jnp.min),

@@ -26,6 +26,11 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
     return jnp.array(wide.numpy(force=True), jax_dtype(tensor.dtype))
 
 
+def shared(tensor: torch.Tensor) -> jax.Array:
+    """Without a copy where that can be, so the tensor must stay as it is."""
+    return jax.device_put(tensor.numpy(force=True), may_alias=True)
+
+
 def to_torch(array: Any, dtype: torch.dtype) -> torch.Tensor:
     """A copy."""
     wide = np.float32 if array.dtype == jnp.bfloat16 else None
@@ -45,4 +50,7 @@ def copy_with(
     for name, old in named_tensors(module).items():
         new, is_parameter = make(name, old), isinstance(old, torch.nn.Parameter)
         made[id(old)] = torch.nn.Parameter(new, old.requires_grad) if is_parameter else new
+    for layer in module.modules():  # a result that a layer keeps cannot be copied as it is
+        kept = (x for x in vars(layer).values() if torch.is_tensor(x) and not x.is_leaf)
+        made |= {id(x): x.detach().clone() for x in kept if id(x) not in made}
     return copy.deepcopy(module, made)

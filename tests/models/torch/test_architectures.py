@@ -30,8 +30,14 @@ def llama():
     return hf.LlamaForCausalLM(hf.LlamaConfig(num_key_value_heads=1, **SIZES, **HEADS, **WORDS))
 
 
+# PyTorch's second derivative leaves out a padding row, on which the run does depend.
+NO_PADDING = {"pad_token_id": None}
+
+
 def bert():
-    return hf.BertForSequenceClassification(hf.BertConfig(**SIZES, **HEADS, **WORDS, **STILL))
+    return hf.BertForSequenceClassification(
+        hf.BertConfig(**SIZES, **HEADS, **WORDS, **STILL, **NO_PADDING)
+    )
 
 
 def t5():

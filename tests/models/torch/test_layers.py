@@ -29,7 +29,10 @@ MODELS = {
         ),
         [2],
     ),
-    "bert": (lambda: hf.BertForSequenceClassification(hf.BertConfig(**DEEP, **STILL)), [4]),
+    "bert": (
+        lambda: hf.BertForSequenceClassification(hf.BertConfig(**DEEP, **STILL, pad_token_id=None)),
+        [4],
+    ),
     "t5": (lambda: hf.T5EncoderModel(hf.T5Config(vocab_size=20, **T5)), [4]),
     "a scale per layer": (
         lambda: hf.GPT2LMHeadModel(

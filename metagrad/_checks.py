@@ -147,6 +147,8 @@ def first_difference(
     before: PyTree, after: PyTree, root: str, *, dtypes: bool = True
 ) -> str | None:
     """Say how two trees first differ in structure, shape or dtype; None if they do not."""
+    if _outline(before) == _outline(after):  # the usual case, which needs no names
+        return None
     old, new = named_leaves(before, root), named_leaves(after, root)
     if not same_structure(before, after):
         old_names, new_names = dict(old), dict(new)
@@ -162,6 +164,11 @@ def first_difference(
         if dtypes and describe(was) != describe(now):
             return f"the dtype of {name} changes from {describe(was)} to {describe(now)}"
     return None
+
+
+def _outline(tree: PyTree) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, [(x.shape, x.dtype) if hasattr(x, "dtype") else object() for x in leaves]
 
 
 def spell_bytes(count: float) -> str:

@@ -98,6 +98,8 @@ class Loss(Record):
 
     Attributes:
         value: The scalar to minimise.
+        count: How many terms `value` is the mean of, such as the scored tokens. Micro-batches
+            are weighted by it. Where it is zero, the value is taken as zero, even if it is NaN.
         model_state: The next model state. None leaves it unchanged.
         aux: Any tree of arrays, handed back as `Info.aux`.
 
@@ -112,6 +114,7 @@ class Loss(Record):
 
     value: jax.Array
     _: dataclasses.KW_ONLY
+    count: jax.typing.ArrayLike | None = None
     model_state: PyTree = None
     aux: PyTree = None
 

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from metagrad._checks import PyTree, first_difference, require_arrays
-from metagrad._core.loop.feeds import Feed, Stream, require_feed
+from metagrad._checks import PyTree, require_arrays
+from metagrad._core.loop.feeds import Feed, Stream, require_feed, require_like_first
 from metagrad._store.arrays import (
     as_bytes,
     canonical,
@@ -25,7 +25,6 @@ from metagrad._store.arrays import (
 
 _BUFFER_BYTES = 2**22  # sent whole with every block
 _Leaves: TypeAlias = list[Any]  # NumPy arrays, or JAX arrays that stay on their device
-_END = object()
 
 
 def _carry_on(checksums: list[int], leaves: list[Any]) -> list[int]:
@@ -90,7 +89,7 @@ class Streamed:
 
     def __init__(self, feed: Stream, state: PyTree = None, *, is_saved: bool = True) -> None:
         self.repeatable, self._is_hashed = feed.replay, feed.replay and is_saved
-        self._feed, self._iterator = feed, iter(feed.source)
+        self._feed, self._iterator = feed, feed.batches()
         self._devices = None if state is None else _committed_devices(state)
         self._example = self._next(0)
         self._first = self._leaves(self._example, 0)
@@ -151,16 +150,7 @@ class Streamed:
         return not leaf.committed or leaf.sharding.device_set == self._devices
 
     def _next(self, index: int) -> PyTree:
-        batch = next(self._iterator, _END)
-        if batch is _END:
-            self._iterator = iter(self._feed.source)
-            batch = next(self._iterator, _END)
-        if batch is _END:
-            raise ValueError(
-                f"The stream ran out after {index} batches, but {len(self._feed)} steps are asked "
-                "for. Ask for fewer, or pass a longer one. A generator is empty once it is used."
-            )
-        batch = jax.tree.map(self._copy, batch)
+        batch = jax.tree.map(self._copy, next(self._iterator))
         require_arrays(batch, f"batch {index}")
         return batch
 
@@ -171,11 +161,7 @@ class Streamed:
         return leaf if is_key(leaf) else on_host(leaf).copy()
 
     def _leaves(self, batch: PyTree, index: int) -> _Leaves:
-        if difference := first_difference(self._example, batch, "batch"):
-            raise ValueError(
-                f"From the stream's first batch to batch {index}, {difference}. Make all batches "
-                "alike: drop a short last one (`drop_last=True`), or pad it."
-            )
+        require_like_first(self._example, batch, index)
         return [plain(x) if self._stays(x) else canonical(x) for x in jax.tree.leaves(batch)]
 
     def _stack(self, block: list[_Leaves]) -> PyTree:

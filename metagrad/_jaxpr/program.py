@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr, Literal, Var, primitives
 from jax.interpreters import partial_eval
 
@@ -131,7 +132,9 @@ def with_numbers_hoisted(program: Program) -> Program:
         aval: Any = atom.aval
         if type(atom) is not Literal or aval.shape or aval.dtype.kind != "f":
             return atom
-        return hoisted.setdefault((atom.aval, repr(atom.val)), (Var(atom.aval), atom.val))[0]
+        if (key := (aval, np.asarray(atom.val).tobytes())) not in hoisted:
+            hoisted[key] = Var(aval), atom.val
+        return hoisted[key][0]
 
     # An exponent decides which derivative is exact at zero.
     equations = [

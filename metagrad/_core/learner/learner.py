@@ -18,8 +18,9 @@ from metagrad._checks import (
     strongly_typed,
     whole_number,
 )
+from metagrad._core import collated
 from metagrad._core.learner import gradients, updates
-from metagrad._core.learner.losses import LossFn, call_loss
+from metagrad._core.learner.losses import LossFn, call_loss, zero_if_empty
 from metagrad._core.learner.microbatches import in_parts
 from metagrad._core.learner.trainable import Trainable, partition_trainable, require_differentiable
 from metagrad._core.state import Context, Info, Loss, State
@@ -27,6 +28,7 @@ from metagrad._jaxpr.arrays import is_staging
 from metagrad._jaxpr.program import Program, trace, with_numbers_hoisted
 from metagrad._rules.exact import trace_as_written
 from metagrad._trees import combine
+from metagrad.config import measuring
 
 
 class Learner:
@@ -49,10 +51,10 @@ class Learner:
             a hook, a `custom_vjp` or a side effect is differentiated in the usual way, and so is
             one whose optimizer looks for NaN.
         microbatches: Cut the leading axis of each array in the batch into this many parts, and
-            step on the mean of their losses, weighted by their sizes. Memory is then one part's,
-            at every order. `model_state` passes through the parts in order, and part i gets the
-            key `fold_in(ctx.key, i)`. In `aux`, an axis of examples is joined again; otherwise
-            floats are averaged, and integers summed.
+            step on the mean of their losses, weighted by `Loss.count` or else by their sizes.
+            Memory is then one part's, at every order. `model_state` passes through the parts in
+            order, and part i gets the key `fold_in(ctx.key, i)`. In `aux`, an axis of examples is
+            joined again; otherwise floats are averaged, and integers summed.
 
     >>> def loss(params, batch, ctx):
     ...     return (params - batch) ** 2
@@ -116,6 +118,7 @@ class Learner:
     def step(self, state: State, batch: PyTree) -> tuple[State, Info]:
         """Take one optimizer step. The `Info` is measured before the update."""
         _require_state(state)
+        batch = collated.for_a_step(batch)
         active, frozen = partition_trainable(state.params, self._trainable)
         require_differentiable(active)
         ctx = Context(state.step, state.key, state.model_state, training=True)
@@ -139,6 +142,7 @@ class Learner:
     def evaluate(self, state: State, batch: PyTree) -> Info:
         """Measure the loss with `ctx.training` False. A returned `model_state` is dropped."""
         _require_state(state)
+        batch = collated.for_a_step(batch)
         ctx = Context(state.step, state.key, state.model_state, training=False)
         loss = _reusable(self._trace_loss(ctx, batch, None, state.params))
         return updates.Problem(loss, ctx, batch, None, state.params, self._options).measure()
@@ -151,7 +155,9 @@ class Learner:
                 return on_batch(batch, ctx)
             return in_parts(on_batch, batch, ctx, self._microbatches)
 
-        return trace_as_written(loss, *args)
+        with measuring(not args[0].training):
+            program = trace_as_written(loss, *args)
+        return zero_if_empty(program) if self._microbatches == 1 else program
 
     def _descend(
         self, params: PyTree, before: PyTree, grads: PyTree, value: jax.Array, **extra: Any
@@ -164,9 +170,10 @@ class Learner:
             raise ValueError(f"The optimizer's update failed: {error}\n{_OFFERED}") from error
         if difference := first_difference(params, changes, "params", dtypes=False):
             raise ValueError(f"In the optimizer's update, {difference}. {_OFFERED}")
-        return optax.apply_updates(params, changes), _keep_dtypes(before, after)
+        return _apply_updates(params, changes), _keep_dtypes(before, after)
 
 
+_apply_updates = jax.jit(optax.apply_updates, inline=True)  # which is traced only once
 _OFFERED = (
     "A Learner gives its optimizer one gradient shaped like the trainable parameters, and the "
     "extra arguments `value`, `grad` and `value_fn`. An optimizer that needs more (per-example "
@@ -203,6 +210,9 @@ def _keep_dtypes(old: PyTree, new: PyTree) -> PyTree:
             return jnp.asarray(now, was.dtype)
         return now
 
+    is_strong = all(isinstance(x, jax.Array) and not x.weak_type for x in jax.tree.leaves(new))
+    if is_strong and not first_difference(old, new, "opt_state"):
+        return new
     if same_structure(old, new):
         new = jax.tree.map(cast, old, strongly_typed(new, "opt_state"))
     if difference := first_difference(old, new, "opt_state"):

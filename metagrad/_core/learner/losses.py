@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from metagrad._checks import PyTree, describe, first_difference, require_arrays
+from metagrad._checks import PyTree, describe, first_difference, real_scalar, require_arrays
 from metagrad._core.state import Context, Loss
+from metagrad._jaxpr.program import Program
 
 LossFn: TypeAlias = Callable[[PyTree, PyTree, Context], Any]
 
@@ -29,8 +31,29 @@ def call_loss(loss: LossFn, params: PyTree, batch: PyTree, ctx: Context) -> Loss
         result = Loss(result)
     require_arrays(result.aux, "aux")
     return result.replace(
-        value=_scalar(result.value), model_state=_next_model_state(given, result.model_state)
+        value=_scalar(result.value),
+        count=None if result.count is None else real_scalar(result.count, "Loss(count=)"),
+        model_state=_next_model_state(given, result.model_state),
     )
+
+
+def zero_if_empty(loss: Program) -> Program:
+    """A traced loss whose value and all its derivatives are zero where its `count` is."""
+    if loss.outputs.count is None:
+        return loss
+
+    def guarded(*inputs: Any) -> list[Any]:
+        def run() -> Loss:
+            return loss.result(loss.code(inputs))
+
+        def empty() -> Loss:
+            result = lax.stop_gradient(run())
+            return result.replace(value=jnp.zeros_like(result.value))
+
+        # The compiler drops what the count and the empty branch do not need.
+        return jax.tree.leaves(lax.cond(lax.stop_gradient(run().count) != 0, run, empty))
+
+    return loss.respelled(guarded)
 
 
 _NO_MODEL_STATE = (

@@ -2,15 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, describe, leading_length
+from metagrad._core.learner.losses import zero_if_empty
 from metagrad._core.state import Context, Loss
 from metagrad._jaxpr.arrays import is_sharded, row_shapes, varying_like
 from metagrad._jaxpr.recompute import recomputed
@@ -28,7 +30,7 @@ def in_parts(loss: LossOn, batch: PyTree, ctx: Context, parts: int) -> Loss:
         raise
     parts = min(parts, size)
     if parts <= 1:
-        return loss(batch, ctx)
+        return zero_if_empty(trace_exact(loss, batch, ctx))(batch, ctx)
     length, longer = divmod(size, parts)
     sizes: list[int] = []
     results, state = [], ctx.model_state
@@ -45,9 +47,14 @@ def in_parts(loss: LossOn, batch: PyTree, ctx: Context, parts: int) -> Loss:
         whole = jax.eval_shape(lambda: loss(batch, ctx).aux)
     else:
         whole = row_shapes(whole)
-    shares = np.array(sizes) / size
+    shares: Any = np.array(sizes) / size
+    total = None
+    if result.count is not None:
+        counts = jnp.concatenate([jnp.asarray(x.count) for x in results])
+        shares = counts / jnp.where((total := counts.sum()) == 0, 1, total)
     return Loss(
         _mean(shares, jnp.concatenate([result.value for result in results])),
+        count=total,
         model_state=None if result.model_state is None else state,
         aux=jax.tree.map(functools.partial(_join, shares), whole, *(x.aux for x in results)),
     )
@@ -67,7 +74,7 @@ def _scan(loss: LossOn, stacked: PyTree, numbers: jax.Array, ctx: Context, state
         key = None if ctx.key is None else jax.random.fold_in(ctx.key, number)
         return loss(part, ctx.replace(key=key, model_state=state))
 
-    program = trace_exact(on_part, state, *row_shapes((stacked, numbers)))
+    program = zero_if_empty(trace_exact(on_part, state, *row_shapes((stacked, numbers))))
     is_carried = ctx.training and program.outputs.model_state is not None
 
     def body(carried: PyTree, row: PyTree) -> tuple[PyTree, Loss]:
@@ -79,7 +86,7 @@ def _scan(loss: LossOn, stacked: PyTree, numbers: jax.Array, ctx: Context, state
     return results.replace(model_state=last)
 
 
-def _join(shares: np.ndarray, whole: jax.ShapeDtypeStruct, *stacks: jax.Array) -> jax.Array:
+def _join(shares: ArrayLike, whole: jax.ShapeDtypeStruct, *stacks: jax.Array) -> jax.Array:
     """One leaf of `aux`, shaped as for the whole batch, from its stacked values for the parts."""
     grown = [axis for axis, n in enumerate(stacks[0].shape[1:]) if n != whole.shape[axis]]
     if not grown:
@@ -98,7 +105,9 @@ def _join(shares: np.ndarray, whole: jax.ShapeDtypeStruct, *stacks: jax.Array) -
     return jnp.concatenate(rows, axis)
 
 
-def _mean(shares: np.ndarray, values: jax.Array) -> jax.Array:
+def _mean(shares: ArrayLike, values: jax.Array) -> jax.Array:
     wide = values.astype(jnp.promote_types(values.dtype, jnp.float32))
     weights = jnp.asarray(shares, wide.dtype).reshape(-1, *[1] * (values.ndim - 1))
+    if isinstance(shares, jax.Array):  # from counts, of which some may be zero
+        wide = jnp.where(weights == 0, 0, wide)
     return (weights * wide).sum(0).astype(values.dtype)

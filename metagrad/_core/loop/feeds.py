@@ -1,11 +1,13 @@
 """Feeds say which batch each step gets."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import jax
 
-from metagrad._checks import PyTree, leading_length, require_arrays, whole_number
+from metagrad._checks import PyTree, first_difference, leading_length, require_arrays, whole_number
+from metagrad._core.collated import of_one_length
 from metagrad._core.tasks.ragged import Ragged, as_dense, require_not_nested
 
 
@@ -70,12 +72,29 @@ class Stream(Feed):
     source: Iterable[PyTree]
     replay: bool
 
+    def batches(self) -> Iterator[PyTree]:
+        """One for each step, and at least one."""
+        return of_one_length(itertools.islice(self._repeated(), max(1, self.steps)))
+
+    def _repeated(self) -> Iterator[PyTree]:
+        count, before = 0, -1
+        while count > before:
+            before = count
+            for batch in self.source:
+                count += 1
+                yield batch
+        raise ValueError(
+            f"The stream ran out after {count} batches, but {self.steps} steps are asked "
+            "for. Ask for fewer, or pass a longer one. A generator is empty once it is used."
+        )
+
 
 def stream(iterable: Iterable[PyTree], steps: int, *, replay: bool = True) -> Feed:
-    """Give `fit` or `replay` each batch from the host: a generator, Grain or a DataLoader.
+    """Give `fit`, `replay` or `influence` each batch from a generator, Grain or a DataLoader.
 
-    All batches must have one structure, shape and dtype. An iterable that can start again, as a
-    DataLoader can, does so when it runs out.
+    All batches must have one structure, shape and dtype. Those of a Hugging Face collator may vary
+    in length: they are read ahead, and padded to the longest. An iterable that can start again, as
+    a DataLoader can, does so when it runs out.
 
     Args:
         iterable: Yields trees whose leaves NumPy can convert.
@@ -101,12 +120,21 @@ def require_feed(feed: object) -> None:
     """Reject a stream, and bare data, whose meaning would have to be guessed from its shape."""
     if isinstance(feed, Stream):
         raise TypeError(
-            "`feed` is a `stream`, which only `fit` and `replay` can read, since a compiled loop "
-            "cannot wait for the host. Stack the batches and use `each`, or use one of those."
+            "`feed` is a `stream`, which only `fit`, `replay` and `attribution` can read, since a "
+            "compiled loop cannot wait for the host. Use one of those, or stack them for `each`."
         )
     if not isinstance(feed, Feed):
         kind = "an array" if hasattr(feed, "shape") else f"a {type(feed).__name__}"
         raise TypeError(
             f"`feed` is {kind}, which does not say what each step gets. Use `repeat(batch, steps)` "
             "for the same batch at every step, or `each(xs)` for one row per step."
+        )
+
+
+def require_like_first(first: PyTree, batch: PyTree, index: int) -> None:
+    """Check a stream's batch."""
+    if difference := first_difference(first, batch, "batch"):
+        raise ValueError(
+            f"From the stream's first batch to batch {index}, {difference}. Make all batches "
+            "alike: drop a short last one (`drop_last=True`), or pad it."
         )

@@ -11,7 +11,7 @@ from jax import lax
 from metagrad._checks import PyTree, spell_bytes
 from metagrad._core.loop.checkpoints import Checkpoints, Schedule, checkpointed_scan
 from metagrad._core.loop.feeds import Feed
-from metagrad._core.loop.interception import intercepted
+from metagrad._core.loop.interception import intercepted, stored
 from metagrad._core.loop.loop import Carry, Leaves, Loop, Step, prepare
 from metagrad._jaxpr.arrays import is_staging
 from metagrad._jaxpr.notes import noted
@@ -52,6 +52,7 @@ def unroll(
     >>> float(power(2.0)), float(jax.grad(power)(2.0))
     (8.0, 12.0)
     """
+    feed = stored(feed)
     loop, carry = prepare(step, state, feed, checkpoints, truncate, until)
     if not loop.skipped and (answer := intercepted(step, state, feed, until)):
         return answer

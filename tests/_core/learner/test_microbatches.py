@@ -87,3 +87,29 @@ def test_a_batch_that_cannot_be_cut_is_named(batch, parts, message):
 
     with pytest.raises(ValueError, match=message):
         step()
+
+
+@pytest.mark.parametrize(("parts", "mixed_mode"), [(1, False), (3, False), (4, True)])
+def test_parts_of_a_mean_over_tokens_equal_the_whole_batch(parts, mixed_mode):
+    rng = np.random.default_rng(0)
+    x, mask = rng.normal(size=(2, 7, 4, 3)), rng.random((2, 7, 4)) < 0.6
+    mask[0, :3] = mask[1] = False  # a part with no token, and then a whole batch
+
+    def loss(w, batch, ctx):
+        count = batch[1].sum()
+        value = (jnp.sin(batch[0] @ w) * batch[1]).sum() / count
+        return mg.Loss(value, count=count, aux={"mean": value, "rows": batch[0][:, 0, 0]})
+
+    def ours(w):
+        learner = mg.Learner(loss, optax.sgd(0.5), microbatches=parts, mixed_mode=mixed_mode)
+        state, info = mg.unroll(learner.step, learner.init(w), mg.each((x, mask)))
+        return jnp.cos(state.params).sum() + info.loss.sum(), info.aux
+
+    def by_hand(w):
+        value, grad = jax.value_and_grad(lambda w: loss(w, (x[0], mask[0]), None).value)(w)
+        return jnp.cos(w - 0.5 * grad).sum() + value, value
+
+    starts = rng.normal(size=(2, 3))
+    found, aux = jax.jit(jax.vmap(jax.grad(ours, has_aux=True)))(starts)
+    expected, means = jax.jit(jax.vmap(jax.grad(by_hand, has_aux=True)))(starts)
+    assert_close((found, aux["mean"][:, 0], aux["rows"][0]), (expected, means, x[:, :, 0, 0]))

@@ -12,7 +12,7 @@ gc.set_threshold(100_000, 20, 20)  # each full collection walks all that JAX has
 jax.config.update("jax_num_cpu_devices", 4)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the workers share a GPU
 if not importlib.util.find_spec("transformers"):  # the `torch` extra is optional
-    collect_ignore = ["metagrad/models/_torch", "tests/models/torch", "tests/_finetuning/tiny.py"]
+    collect_ignore = ["metagrad/models/_torch", "tests/models/torch", "tests/_finetuning"]
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, describe, path_name
 from metagrad._jaxpr.program import Program, trace
+from metagrad._jaxpr.stacks import Packing
 from metagrad._rules.lbfgs import with_first_scale_differentiated
 from metagrad._rules.safe import with_safe_derivatives
 from metagrad._trees import is_function
@@ -24,8 +25,11 @@ __all__ = [
     "rprop",
     "safe",
     "scale_by_rates",
+    "smooth",
     "warmup_cosine",
 ]
+
+_FLOOR = 0.2  # of a tensor's scale in `smooth`, as a share of all tensors' mean
 
 
 def safe(optimizer: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
@@ -87,6 +91,57 @@ def _require_optimizer(optimizer: Any) -> None:
         f"`optimizer` is a {type(optimizer).__name__}, which has no `init` and `update`. "
         "Pass an optax transformation, such as `optax.sgd(0.1)`."
     )
+
+
+def smooth(
+    learning_rate: optax.ScalarOrSchedule, *, weight_decay: float = 0.0, mask: Any = None
+) -> optax.GradientTransformation:
+    """Momentum with one scale per tensor, whose result is nearly linear in the examples' weights.
+
+    With m the mean of recent gradients, the update is `-learning_rate * m / rms(m)`. The root mean
+    square is over the whole tensor and over recent steps. `attribution.Finetuning` uses it.
+
+    Args:
+        learning_rate: About how far a step moves a typical weight, or a schedule of that.
+        weight_decay: As in `optax.adamw`.
+        mask: As in `optax.adamw`.
+
+    >>> optimizer, grads = smooth(0.1), jnp.array([300.0, -400.0])
+    >>> [round(float(x), 3) for x in optimizer.update(grads, optimizer.init(grads))[0]]
+    [-0.083, 0.111]
+    """
+    is_off = isinstance(weight_decay, int | float) and not weight_decay
+    decay = [] if is_off else [optax.add_decayed_weights(weight_decay, mask)]
+    descent = optax.scale_by_learning_rate(learning_rate)
+    return optax.chain(optax.ema(0.8), _scale_per_tensor(), *decay, descent)
+
+
+def _scale_per_tensor() -> optax.GradientTransformation:
+    """Adam scales each entry, which one example can decide. None decides a whole tensor's scale."""
+    average = optax.ema(0.975)
+
+    def squares(tree: PyTree) -> jax.Array:
+        leaves = jax.tree.leaves(tree)
+        # A vocabulary's gradient sits in a few words, which its whole size would push too far.
+        most = np.quantile([leaf.size for leaf in leaves], 0.9, method="lower")
+        found = [jnp.square(leaf).sum() / min(leaf.size, most) for leaf in leaves]
+        # Like leaves go in and out together, or the program would grow with the layers.
+        packing = Packing.of(tree)
+        return jnp.hstack(packing.pack(found))[np.argsort(np.hstack(packing.positions))]
+
+    def per_leaf(values: jax.Array, tree: PyTree) -> PyTree:
+        groups = (packing := Packing.of(tree)).positions
+        parts = jax.lax.split(values[np.hstack(groups)], list(map(len, groups)))
+        return packing.unpack([x if len(x) > 1 else x.squeeze() for x in parts])
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None) -> tuple[PyTree, PyTree]:
+        means, state = average.update(squares(updates), state)
+        # The floor keeps mere rounding error from growing.
+        floor = jnp.square(_FLOOR * jnp.sqrt(means + 1e-30).mean())
+        scales = per_leaf(jax.lax.rsqrt(means + floor), updates)
+        return jax.tree.map(jnp.multiply, updates, scales), state
+
+    return optax.GradientTransformation(lambda params: average.init(squares(params)), update)
 
 
 def scale_by_rates(rates: PyTree | Callable[[jax.Array], PyTree]) -> optax.GradientTransformation:

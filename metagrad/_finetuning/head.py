@@ -26,14 +26,14 @@ def last_layer(model: Any) -> tuple[str, Any]:
     return [pair for pair in model.named_modules() if hasattr(pair[1], "out_features")][-1]
 
 
-def curvature(model: Any, ids: np.ndarray, mask: np.ndarray, batch_size: int) -> float:
+def curvature(model: Any, inputs: dict[str, np.ndarray], batch_size: int) -> float:
     """About how steep a batch's loss is along the last layer's weights, from some rows."""
     import torch
 
-    layer, seen = last_layer(model)[1], []
+    layer, seen, count = last_layer(model)[1], [], len(inputs["input_ids"])
     with torch.no_grad(), layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
-        for part in np.array_split(np.arange(len(ids)), -(-len(ids) // _ROWS_AT_ONCE)):
-            model(input_ids=torch.tensor(ids[part]), attention_mask=torch.tensor(mask[part]).int())
+        for part in np.array_split(np.arange(count), -(-count // _ROWS_AT_ONCE)):
+            model(**{name: torch.tensor(np.asarray(x)[part]) for name, x in inputs.items()})
     features = torch.cat(seen).reshape(-1, layer.in_features).double().numpy()
     spreads = np.linalg.svd(features - features.mean(0), compute_uv=False) ** 2 / len(features)
     found = spreads[0] / layer.out_features + spreads.sum() / batch_size / 2

@@ -3,18 +3,39 @@
 Each row keeps its own positions and sees only itself, so the loss is that of the padded batch.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from metagrad._finetuning.recipe import Recipe
+
 _LEAST_SAVING = 0.1
 _HIDDEN = -1e30
 
 
-def lines_for(order: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray | None:
-    """By step and line, the row numbers in it, and then -1. None if that saves too little."""
+class Plan(NamedTuple):
+    """By step and line, the row numbers in it, and then -1. The lines make `parts` of one size."""
+
+    lines: np.ndarray
+    lengths: np.ndarray  # of each row, up to its last learned token
+    parts: int
+
+
+def plan(model: Any, rows: dict[str, np.ndarray], order: np.ndarray, row_bytes: int) -> Plan | None:
+    """None if the rows stay padded, since packing would save too little or change the result."""
+    mask = rows["mask"]
+    lengths = (mask * np.arange(1, mask.shape[1] + 1)).max(1)
+    lines = _lines_for(order, lengths, mask.shape[1])
+    if lines is None or not _is_exact(model, rows["ids"][lengths.argmax(), :-1]):
+        return None
+    parts = Recipe.parts(lines.shape[1], row_bytes)
+    spare = [(0, 0), (0, -lines.shape[1] % parts), (0, 0)]
+    return Plan(np.pad(lines, spare, constant_values=-1), lengths, parts)
+
+
+def _lines_for(order: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray | None:
     steps = [_first_fit(numbers[numbers >= 0], lengths, width) for numbers in order]
     count, most = max(map(len, steps)), max(len(line) for lines in steps for line in lines)
     if count > (1 - _LEAST_SAVING) * order.shape[1]:
@@ -53,7 +74,7 @@ def inputs(ids: Any, rows: Any, positions: Any) -> dict[str, Any]:
     return {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
 
 
-def is_exact(model: Any, longest: np.ndarray) -> bool:
+def _is_exact(model: Any, longest: np.ndarray) -> bool:
     """Whether the model gives a packed row what it gives that row alone. A recurrent one cannot."""
     import torch
 

@@ -5,9 +5,10 @@ import optax
 import pytest
 
 from metagrad import attribution, data
-from metagrad._finetuning import head
-from metagrad._finetuning.pretrained import Encoder
+from metagrad._finetuning import head, objectives
+from metagrad._finetuning.encoding import Encoder
 from metagrad._finetuning.recipe import Recipe
+from tests._finetuning.tiny import chat, saved
 from tests.support import assert_close
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -16,11 +17,15 @@ TEXTS = data.Texts(["the cat runs", "", "a saw", "owl runs runs runs runs"], ["x
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize("kind", ["language", "encoder"])
 def test_the_loss_is_pytorchs_and_the_tokens_scores_add_up(kind, tiny_models, tmp_path):
+    import peft
     import torch
 
-    job = attribution.Finetuning(tiny_models[kind], TEXTS, lora=2, max_length=4, rate=0.03)
+    job = attribution.Finetuning(
+        tiny_models[kind], TEXTS, lora=2, lora_alpha=3, max_length=4, rate=0.03
+    )
     rows = job.encode(TEXTS)
     assert (job.shape, job.settings["cut"], job.settings["empty"]) == ((4, 4), 1, 1)
     assert job.tokens(3) == ["owl", " runs", " runs", " runs", " runs"]
@@ -39,15 +44,28 @@ def test_the_loss_is_pytorchs_and_the_tokens_scores_add_up(kind, tiny_models, tm
     labels = ids if kind == "language" else torch.tensor([job.classes.index("y")])
     merged = job.merge(params)
     merged.save_pretrained(tmp_path)  # an output layer that has left the embedding must stay so
-    expected = type(merged).from_pretrained(tmp_path)(ids, labels=labels).loss.item()
+    job.save(params, tmp_path / "adapter")
+    with pytest.raises(ValueError, match="would load as a mixture"):
+        job.save(params, tmp_path)
     after = job.losses(params, rows)
-    assert_close(after[2], expected, 1e-4)
+    adapted = (
+        peft.AutoPeftModelForCausalLM
+        if kind == "language"
+        else peft.AutoPeftModelForSequenceClassification
+    )
+    for model in (
+        type(merged).from_pretrained(tmp_path),
+        adapted.from_pretrained(tmp_path / "adapter"),
+    ):
+        assert_close(after[2], model(ids, labels=labels).loss.item(), 1e-4)
+    again = attribution.Finetuning(tmp_path / "adapter", TEXTS, max_length=4)
+    assert_close(again.losses(again.start, rows), after, 1e-4)
     assert after.sum() < job.losses(job.start, rows).sum()
 
 
 @pytest.mark.parametrize("rows", [1, 7, 100, 1000, 100_000])
 def test_the_default_recipe_takes_enough_steps_and_each_row_once_per_epoch(rows):
-    recipe = Recipe.choose(rows, 10**8, None, None, 0.1)
+    recipe = Recipe.choose(rows, 10**8, None, None)
     order = recipe.order(np.arange(rows), 0)
     assert recipe.steps == len(order) >= (15 if rows >= 100 else 8)
     assert recipe.batch_size <= 256
@@ -79,7 +97,7 @@ def test_a_heads_curvature_is_that_of_its_centred_loss(classes, size):
     x = size * np.random.default_rng(0).normal(9, [3, 1, 1], (40, 3)).astype(np.float32)
 
     class Model(torch.nn.Linear):
-        def __call__(self, input_ids, attention_mask):
+        def __call__(self, input_ids):
             return super().__call__(torch.tensor(x)[input_ids])
 
     def loss(weights):
@@ -87,19 +105,8 @@ def test_a_heads_curvature_is_that_of_its_centred_loss(classes, size):
         return optax.softmax_cross_entropy_with_integer_labels(logits, np.zeros(40, int)).mean()
 
     steepest = np.linalg.eigvalsh(jax.jit(jax.hessian(loss))(jnp.zeros(3 * classes)))[-1]
-    found = head.curvature(Model(3, classes), np.arange(40), np.ones(40), 10**6)
+    found = head.curvature(Model(3, classes), {"input_ids": np.arange(40)}, 10**6)
     assert found == pytest.approx(steepest, rel=0.05)  # it keeps two digits
-
-
-def saved(folder, name, head, tokenizer_from, **options):
-    import transformers as hf
-
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "vocab_size": 14}
-    config = getattr(hf, f"{name}Config")(**sizes | {"num_hidden_layers": 1} | options)
-    model = getattr(hf, name + head)(config)
-    model.save_pretrained(folder)
-    hf.AutoTokenizer.from_pretrained(tokenizer_from).save_pretrained(folder)
-    return model
 
 
 SPECIAL = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
@@ -114,8 +121,8 @@ SPECIAL = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")
         ("Mixtral", "ForCausalLM", {"num_local_experts": 2, "num_key_value_heads": 1}),
     ],
 )
-def test_other_models_learn_from_empty_and_long_rows(name, head, options, tiny_models, tmp_path):
-    saved(tmp_path, name, head, tiny_models["language"], **options)
+def test_other_models_learn_from_empty_and_long_rows(name, head, options, tmp_path):
+    saved(tmp_path, name, head, **options)
     job = attribution.Finetuning(tmp_path, TEXTS, lora=1, rate=0.01)  # below the classes' count
     ends, rows = (job.start, job.train(jnp.ones(4))), job.encode(TEXTS)
     before, after = (np.asarray(job.losses(params, rows)) for params in ends)
@@ -123,9 +130,9 @@ def test_other_models_learn_from_empty_and_long_rows(name, head, options, tiny_m
     assert np.isfinite(after).all()
 
 
-def test_a_head_is_kept_only_for_its_own_classes(tiny_models, tmp_path):
+def test_a_head_is_kept_only_for_its_own_classes(tmp_path):
     names = {"id2label": {0: "NO", 1: "YES"}}
-    model = saved(tmp_path, "Bert", "ForSequenceClassification", tiny_models["language"], **names)
+    model = saved(tmp_path, "Bert", "ForSequenceClassification", **names)
     for labels, numbers, is_kept in [
         (["yes", "No"], [1, 0], True),
         (["1.0", "0"], [1, 0], True),
@@ -141,7 +148,10 @@ def test_a_head_is_kept_only_for_its_own_classes(tiny_models, tmp_path):
 
 def test_a_tokenizer_without_offsets_still_gives_pieces():
     hf = pytest.importorskip("transformers", reason="needs the `torch` extra")
-    assert Encoder(hf.ByT5Tokenizer(), None, 8, False).pieces("a cat") == [*"a cat", ""]
+    assert Encoder(hf.ByT5Tokenizer(), None, 8, 384, 0).pieces(data.Texts(["a cat"]), 0) == [
+        *"a cat",
+        "",
+    ]
 
 
 @pytest.mark.slow
@@ -154,14 +164,16 @@ def test_a_tokenizer_without_offsets_still_gives_pieces():
     ],
 )
 def test_rows_are_packed_only_where_that_changes_nothing(
-    name, options, is_packed, tiny_models, tmp_path, monkeypatch
+    name, options, is_packed, tmp_path, monkeypatch
 ):
-    saved(tmp_path, name, "ForCausalLM", tiny_models["language"], initializer_range=0.3, **options)
+    saved(tmp_path, name, "ForCausalLM", **options)
     texts = data.Texts(["the cat runs a saw cuts the owl", "a dog", "", "fox", "a pen cuts", "mop"])
+    if name == "Llama":
+        texts = data.Texts(messages=[chat("owl", text) if text else [] for text in texts.text])
 
     def scores():
         job = attribution.Finetuning(tmp_path, texts, lora=2, rate=0.01, epochs=3)
-        assert (job._lines is not None) == is_packed
+        assert isinstance(job._objective, objectives.Packed) == is_packed
         row = jax.tree.map(lambda x: x[0], job.encode(texts))
         return lambda: attribution.influence(job.train, lambda p: job.loss(p, row), job.shape)
 

@@ -8,14 +8,16 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
+
 import metagrad as mg
-from metagrad._cli import classify, predict, pretrained, recipes, sinusoid
+from metagrad._cli import attribute, classify, predict, pretrained, recipes, select, sinusoid
 from metagrad._cli.out import require_local, require_own
 from metagrad._cli.training import Run
 
 _LARGEST_INT = 2**31 - 1
 _ASSUME_SAME = "resume the run in --out even if it cannot be shown to be this one"
-_ON_TEXT: dict[str, Any] = {"attribute": pretrained.attribute, "select": pretrained.select}
+_ON_TEXT: dict[str, Any] = {"attribute": attribute.attribute, "select": select.select}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         out = flags["out"] = require_local(flags["out"] or _default_out(command, flags), "--out")
         require_own(out, command)
         if command in _ON_TEXT:
-            print(_ON_TEXT[command](**flags))
+            with jax.default_matmul_precision(pretrained.PRECISIONS[flags["precision"]]):
+                print(_ON_TEXT[command](**flags))
         else:
             print(_run(command, flags))
             print(f"Wrote metrics.json and {command}.png to {out}")
@@ -108,6 +111,8 @@ def _parser() -> argparse.ArgumentParser:
     _add_finetuning(flag)
     flag("--queries", type=Path, required=True, metavar="FILE", help="the rows to explain")
     _number(flag, "--check", 3, None, "retrain this many times, each without 5%% of the rows")
+    flag("--mean", action="store_true", help="score the queries' mean loss, for the price of one")
+    flag("--by", metavar="COLUMN", help="also add the scores up by this column")
 
     flag = add("select", "Keep the training rows that most help a target file.")
     _add_finetuning(flag)
@@ -118,8 +123,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def _add_finetuning(flag: Callable[..., Any]) -> None:
     flag("--model", required=True, metavar="NAME_OR_FOLDER", help="a Hugging Face model")
-    kinds = "JSON Lines, CSV or Parquet with `text` (and `label`), or a passage per line"
+    kinds = "rows with `messages`, `prompt` and `completion`, or `text` (and `label`)"
     flag("--train", type=Path, required=True, metavar="FILE", help=kinds)
+    names = "the file's own names for those, as in prompt=question completion=answer"
+    flag("--columns", type=_pair, nargs="+", metavar="ROLE=NAME", help=names)
     where = "where to save the run and its results; a run found there is resumed"
     flag("--out", type=Path, required=True, metavar="DIR", help=where)
     flag("--assume-same", action="store_true", help=_ASSUME_SAME)
@@ -127,8 +134,19 @@ def _add_finetuning(flag: Callable[..., Any]) -> None:
     _number(flag, "--epochs", 1, None, "passes over the rows (by their number)")
     _number(flag, "--batch-size", 1, None, "rows per step (by their number)")
     _number(flag, "--max-length", 3, 128, "tokens to keep of each row")
-    flag("--rate", type=_positive, metavar="X", help="the peak learning rate (by --lora)")
+    flag("--rate", type=_positive, metavar="X", help="the peak learning rate (by --optimizer)")
     _number(flag, "--seed", 0, 0, "random seed")
+    kinds = "smooth is made for scores that predict well; the others train as PyTorch would"
+    flag("--optimizer", choices=["smooth", "adamw", "sgd"], default="smooth", help=kinds)
+    flag("--weight-decay", type=float, metavar="X", help="of all but biases and norms (0)")
+    flag("--clip", type=_positive, metavar="X", help="the largest norm of a gradient")
+    flag("--warmup", type=float, metavar="X", help="a share of the steps, or their number (0.25)")
+    flag("--schedule", choices=["linear", "cosine", "constant"], help="after the warm-up (linear)")
+    flag("--adam-eps", type=_positive, metavar="X", help="a larger one is smoother (1e-8)")
+    flag("--lora-alpha", type=_positive, metavar="X", help="as in peft (the rank)")
+    flag("--lora-targets", nargs="+", metavar="NAME", help="the layers to adapt (all-linear)")
+    kinds = "of products on an accelerator; less is faster, and the scores are less exact (full)"
+    flag("--precision", choices=list(pretrained.PRECISIONS), default="full", help=kinds)
 
 
 def _add_classifying(flag: Callable[..., Any], network: str, episodes: int) -> None:
@@ -183,6 +201,13 @@ def _positive(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    role, _, name = text.partition("=")
+    if not (role and name):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a role and a name, as in text=review")
+    return role, name
 
 
 def _share(text: str) -> float:

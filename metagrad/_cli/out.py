@@ -7,9 +7,10 @@ from pathlib import Path
 _FEW_SHOT = "sinusoid, omniglot or images"
 _MARKS = {
     _FEW_SHOT: ["run.json"],
-    "attribute": ["replay/replay.json", "scores.npy"],
+    "attribute": ["kept/replay.json", "replay/replay.json", "scores.npy"],
     "select": ["replay/round-*", "selected.jsonl"],
 }
+_ALSO_WRITTEN = "model", "report.html", "scores.jsonl", "sources.json"
 
 
 def require_local(path: Path, flag: str) -> Path:
@@ -27,5 +28,6 @@ def require_own(out: Path, command: str) -> None:
     owners = [name for name, marks in _MARKS.items() if any(any(out.glob(x)) for x in marks)]
     if others := [name for name in owners if name != own]:
         raise ValueError(f"{out} holds a run of {others[0]}. Give {command} another --out.")
-    if not owners and (out / "metrics.json").exists():
-        raise ValueError(f"{out} holds a metrics.json of something else. Choose another --out.")
+    for name in ["metrics.json", *(_ALSO_WRITTEN if own == "attribute" else ())]:
+        if not owners and (out / name).exists():
+            raise ValueError(f"{out} holds a {name} of something else. Choose another --out.")

@@ -50,7 +50,7 @@ class Identity:
         digest = Digest(program.code.jaxpr, program.closure)
         named = [x for root, tree in (computed or {}).items() for x in named_leaves(tree, root)]
         self._array_names = [*(name for name, _ in named), *digest.arrays]
-        self._first_use, self._calls_host = digest.first_use, digest.calls_host
+        self._first_use, self.calls_host = digest.first_use, digest.calls_host
         self.record: dict[str, Any] = {
             "program": digest.value,
             "software": _software(program.has(Trait.MESH)),
@@ -72,7 +72,7 @@ class Identity:
         if saved["program"] not in (now["program"], BY_SETTINGS):
             yield self._other_program(saved)
         yield from self._other_arrays(saved["arrays"], saved["program"] == now["program"])
-        if self._calls_host:
+        if self.calls_host:
             yield Difference("it calls Python code, whose results no trace shows", False)
 
     def _other_program(self, saved: dict[str, Any]) -> Difference:

@@ -20,7 +20,8 @@ class Kind(NamedTuple):
 
 
 FIT = Kind("fit", "run.json", 3, r"state-\d+(\.orbax.*)?|outputs-\d+\.bin|history\.jsonl")
-_RECORDS = r"((state|latest|cotangent-\d+|gradient)-\d+|batches|digests|sketches)\.bin(\.draft)?"
+_NUMBERED = r"(state|latest|cotangent-\d+|gradient)-\d+|answer-[0-9a-f]+"
+_RECORDS = rf"({_NUMBERED}|batches|digests|sketches|model)\.bin(\.draft)?"
 REPLAY = Kind("replay", "replay.json", 2, _RECORDS)
 CHECK = Kind("check", "check.json", 2, "")
 TUNE = Kind("tune", "tune.json", 2, r"runs\.bin")

@@ -18,7 +18,7 @@ from metagrad._jaxpr.arrays import is_staging
 from metagrad._jaxpr.program import Program
 from metagrad._phases import announcing
 from metagrad._store.store import Saving
-from metagrad.attribution._problem import Examples, Problem, Train
+from metagrad.attribution._problem import NOTHING_TO_REPLAY, Examples, Problem, Train
 
 
 def influence(
@@ -45,7 +45,8 @@ def influence(
 
     Args:
         train: `train(weights)` runs `unroll` with each example's loss multiplied by its weight,
-            and returns the model. Large arrays that it closes over are not baked in.
+            and returns the model. Large arrays that it closes over are not baked in. Its feed may
+            be a `stream`, which is read once and held in memory.
         measure: `measure(model)`, a scalar such as a held-out loss, or a vector of them.
         examples: The number of examples, or the weights' shape, such as `(examples, tokens)`.
         queries: As for `replay`: a row for each scalar `measure(model, row)`.
@@ -83,9 +84,5 @@ def influence(
                 run = pieces, problem.ones, Rows(each(numbers)), queries
                 return run_pieces(*run, options, saving, problem.identity)[1]
     if is_asked:
-        raise ValueError(
-            "`directory` and `checkpoints` need an `unroll` to replay, and `train` has none that "
-            "will do. Call `unroll` in `train` itself, outside any jit, without `truncate` and for "
-            "a step or more, and use only its final state."
-        )
+        raise ValueError(NOTHING_TO_REPLAY)
     return jax.jit(jax.jacrev(Program.__call__, argnums=1))(problem.whole, problem.ones)

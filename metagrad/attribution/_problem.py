@@ -10,19 +10,26 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from metagrad._checks import PyTree, require_function, whole_number
+from metagrad._checks import PyTree, require_arrays, require_function, whole_number
 from metagrad._core.loop.feeds import Feed, each
-from metagrad._core.loop.interception import intercepting
+from metagrad._core.loop.interception import intercepting, reading_streams
 from metagrad._core.loop.loop import Leaves, Loop, prepare
 from metagrad._drivers.replay.pieces import Pieces, measurement, require_queries, trace_pieces
 from metagrad._jaxpr.arrays import row_at, row_shapes, zeros_of
+from metagrad._jaxpr.program import Program
 from metagrad._phases import announce
 from metagrad._rules.exact import trace_as_written
 from metagrad._store.identity import Identity
-from metagrad.config import at_full_precision
+from metagrad.config import at_full_precision, measuring
 
 Train: TypeAlias = Callable[[jax.Array], PyTree]
 Examples: TypeAlias = int | tuple[int, ...]
+
+NOTHING_TO_REPLAY = (
+    "`directory` and `checkpoints` need an `unroll` to replay, and `train` has none that will do. "
+    "Call `unroll` in `train` itself, outside any jit, without `truncate` and for a step or more, "
+    "and use only its final state."
+)
 
 
 class Problem:
@@ -43,7 +50,7 @@ class Problem:
         sizes = examples if isinstance(examples, tuple | list) and examples else [examples]
         self.ones = jnp.ones([whole_number(size, "examples", least=1) for size in sizes])
         self._train, self._measure = map(at_full_precision, (train, measure))
-        self._queries = queries
+        self._queries, self._streams = queries, list[Feed]()
         announce("Tracing the training")
         self._lengths: list[int] = []
         self.whole = trace_as_written(self._all_measurements, self.ones)
@@ -55,11 +62,36 @@ class Problem:
                 "as accuracy."
             )
 
+    def train(self, weights: jax.Array) -> PyTree:
+        """The user's, which reads each stream only once."""
+        with reading_streams(self._streams):
+            return self._train(weights)
+
+    def measure(self, *args: PyTree) -> ArrayLike:
+        """The user's."""
+        with measuring():
+            return self._measure(*args)
+
+    @property
+    def model_types(self) -> PyTree:
+        """Of what `train` returns, which must be arrays."""
+        require_arrays(self._model, "the model")
+        types = jax.tree.map(jax.typeof, self._model)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), types)
+
+    def model_from(self, state: PyTree) -> PyTree:
+        """What `train` makes of the last state of the run that `pieces` cut out."""
+
+        def finish(state: PyTree) -> PyTree:
+            return self._train_with(lambda *_: (state, zeros_of(self._outputs)), self.ones)
+
+        return jax.jit(Program.__call__)(trace_as_written(finish, state), state)
+
     def identity(self) -> Identity:
         """What makes this run the one that it is."""
 
         def outline(weights: jax.Array, *query: PyTree) -> ArrayLike:
-            return self._measure(self._train(weights), *query)
+            return self.measure(self.train(weights), *query)
 
         query = () if self._queries is None else (row_shapes(self._queries),)
         exact = {"`meta`": self.ones, "`queries`": self._queries}
@@ -67,10 +99,10 @@ class Problem:
 
     def _all_measurements(self, weights: jax.Array) -> jax.Array:
         with intercepting(lambda step, state, feed, until: self._lengths.append(len(feed))):
-            model = self._train(weights)
+            model = self._model = self.train(weights)
         if self._queries is None:
-            return measurement(self._measure(model))
-        on_query = jax.checkpoint(lambda x: measurement(self._measure(model, x), is_scalar=True))
+            return measurement(self.measure(model))
+        on_query = jax.checkpoint(lambda x: measurement(self.measure(model, x), is_scalar=True))
         return lax.map(on_query, self._queries)
 
     def pieces(self, rows: np.ndarray) -> Pieces | None:
@@ -93,10 +125,10 @@ class Problem:
         def measure(weights: jax.Array, state: PyTree, *query: PyTree) -> jax.Array:
             def from_outputs(outputs: PyTree) -> jax.Array:
                 model = self._train_with(lambda *_: (state, outputs), weights)
-                return measurement(self._measure(model, *query))
+                return measurement(self.measure(model, *query))
 
             types = loops[0][0].step.outputs[1]
-            stacked = jax.eval_shape(jax.vmap(lambda _: zeros_of(types)), rows)
+            stacked = self._outputs = jax.eval_shape(jax.vmap(lambda _: zeros_of(types)), rows)
             program = trace_as_written(from_outputs, stacked)
             reads_outputs.append(bool(program.needed_for([0])))
             return program(zeros_of(stacked))
@@ -108,4 +140,4 @@ class Problem:
         """`train(weights)`, with `handler` for the longest `unroll`."""
         numbers, longest = itertools.count(), self._lengths.index(self.steps or 0)
         with intercepting(lambda *args: handler(*args) if next(numbers) == longest else None):
-            return self._train(weights)
+            return self.train(weights)

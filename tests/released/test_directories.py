@@ -130,11 +130,13 @@ def test_a_command_ends_as_it_did_in_the_release(command, tmp_path):
     for sample in {expected, *RELEASE.glob(f"*/{command}")}:
         out = shutil.copytree(sample, tmp_path / sample.parent.name)
         assert main([*runs.COMMANDS[command], f"--out={out}"]) == 0
-        assert_close(results(out)[0], results(expected)[0], 1e-3, 1e-3)
+        numbers = results(expected)[0]
+        assert_close({name: results(out)[0][name] for name in numbers}, numbers, 1e-3, 1e-3)
         assert results(out)[1] == results(expected)[1]
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("optimised")  # as when the sample was made
 def test_omniglot_goes_on_with_the_training_that_it_began(tmp_path, monkeypatch):
     """Its later steps turn on rounding, so only the saved ones are compared."""
     monkeypatch.setattr(mg.data, "omniglot", runs.characters)

@@ -5,7 +5,7 @@ of measurements passes through states `steps`, ..., 0. What to do next follows f
 and how far each group is, which makes every moment one to resume from.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -45,6 +45,7 @@ class Passes:
         self._programs, self._rows, self._shelf = programs, rows, shelf
         self._check_finite, self.traces_faults = check_finite, False
         self.slots = 0
+        self.on_trained: Callable[[Arrays], None] | None = None  # gets the last state
         self.stored: list[int] = []  # in order; state 0 is made again, and is never among them
         self.latest: int | None = None  # a state that a save kept beside those
         self.remaining: list[int] = []  # per group, how many states it has yet to pass
@@ -105,6 +106,8 @@ class Passes:
         """Do all that remains, a step at a time. It may be saved between any two."""
         while top := max(self.remaining):
             yield from self._advance_to(top - 1)
+            if self.on_trained and self._hand and top > self._rows.steps:
+                self.on_trained(self._hand[1])
             # Each group takes all the states that are in a row, so that it is swapped least often.
             low, stored = top - 1, {0, *self.stored}
             while low - 1 in stored:

@@ -18,6 +18,7 @@ from metagrad._phases import announce
 from metagrad._rules.exact import trace_exact
 from metagrad._store.arrays import plain, typed
 from metagrad._trees import combine, is_inexact
+from metagrad.config import measuring
 
 # From `meta`, the loop with its first carry.
 Begin: TypeAlias = Callable[[PyTree], tuple[Loop, Leaves]]
@@ -33,6 +34,7 @@ class Pieces:
     step: Program  # from those two and a row of the feed, the next carry
     measure: Program  # from those two and a query, what is measured
     state_types: PyTree
+    state_of: Callable[[Arrays, Arrays], PyTree]  # from those two, the user's own state
     names: list[str]  # of the carry's leaves
     has_stacks: bool  # of like leaves, among those
 
@@ -73,14 +75,18 @@ def trace_pieces(begin: Begin, measure: Measure, meta: PyTree, xs: PyTree, queri
         loop, _, leaves = unpack(shared, carry)
         return jax.tree.leaves(plain(loop.body(leaves, x)[0]))
 
-    def measured(shared: Arrays, carry: Arrays, query: PyTree) -> jax.Array:
-        loop, meta, leaves = unpack(shared, carry)
+    def state_of(shared: Arrays, carry: Arrays) -> PyTree:
+        loop, _, leaves = unpack(shared, carry)
         fixed = jax.tree.unflatten(jax.tree.structure(fixed_layout), jax.tree.leaves(loop.fixed))
         leaves = combine(packing.unpack(jax.tree.leaves(leaves)), fixed)
-        state = jax.tree.unflatten(jax.tree.structure(state_types), leaves)
-        if queries is None:
-            return measurement(measure(meta, state))
-        return measurement(measure(meta, state, query), is_scalar=True)
+        return jax.tree.unflatten(jax.tree.structure(state_types), leaves)
+
+    def measured(shared: Arrays, carry: Arrays, query: PyTree) -> jax.Array:
+        given = unpack(shared, carry)[1], state_of(shared, carry)
+        with measuring():
+            if queries is None:
+                return measurement(measure(*given))
+            return measurement(measure(*given, query), is_scalar=True)
 
     first = trace(start, meta)
     last = trace_exact(measured, *first.outputs, row_shapes(queries))
@@ -94,6 +100,7 @@ def trace_pieces(begin: Begin, measure: Measure, meta: PyTree, xs: PyTree, queri
         trace(step, *first.outputs, row_shapes(xs)),
         last,
         state_types,
+        state_of,
         [names[group[0]] + " or a like leaf" * (len(group) > 1) for group in packing.positions],
         bool(packing),
     )

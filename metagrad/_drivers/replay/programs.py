@@ -21,6 +21,7 @@ from metagrad._drivers.replay.pieces import Pieces, live_positions
 from metagrad._drivers.replay.retreat import map_rows, retreat
 from metagrad._jaxpr.arrays import Arrays, zeros_of
 from metagrad._jaxpr.lookups import tables_of
+from metagrad._jaxpr.memory import return_freed_memory
 from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.slopes import Sparse, near, pull
 from metagrad._phases import announce
@@ -38,6 +39,7 @@ class Programs:
         self.pieces, self._meta, self._queries = pieces, meta, queries
         for program in pieces.begin, pieces.step, pieces.measure:
             program.code.key()  # so that a run like an earlier one finds its compilations
+        self.carry_types: list[Any] = []
         self.kept_types: list[Any] = []  # with a last one for their digest
         self.own = len(pieces.names)  # the leaves of the carry that a step reads
         self.shared, carry = self._begin()
@@ -65,6 +67,7 @@ class Programs:
     def compile_advance(self, x: PyTree) -> None:
         """Compile the step for rows like `x`, with the carry placed as the step leaves it."""
         announce("Compiling a step")
+        return_freed_memory()
         step, first = self.pieces.step, self._begin()
         self._advance = jax.jit(_advance).lower(step, *first, x).compile()
         self._place(self._advance.out_info)
@@ -170,9 +173,7 @@ class Programs:
             )
 
         self.shared = [jax.device_put(leaf, spread(leaf)) for leaf in self.shared]
-        self.carry_types: list[Any] = [
-            _type_of(leaf).update(sharding=spread(leaf)) for leaf in carry
-        ]
+        self.carry_types = [_type_of(leaf).update(sharding=spread(leaf)) for leaf in carry]
 
     def _filled(self, group: int) -> np.int32 | None:
         """How many rows of a group are measurements, or None if every group is full."""
@@ -200,7 +201,8 @@ def _advance(step: Program, shared: Arrays, carry: Arrays, x: PyTree) -> Arrays:
 
 def _with_kept(step: Program, shared: Arrays, carry: Arrays, x: PyTree) -> Arrays:
     following, kept = noting_kept(step, shared, carry, x)
-    return [*following, *kept, digest(list(kept))]
+    # A frozen leaf's gradient is a constant, which the compiler would take seconds to digest.
+    return [*following, *kept, digest(jax.lax.optimization_barrier(list(kept)))]
 
 
 def _seed(

@@ -49,6 +49,7 @@ class Run:
         self._programs, self._rows, self._shelf, self._options = programs, rows, shelf, options
         self._passes = Passes(programs, rows, shelf, options.check_finite)
         self._group = options.group
+        self._notes: dict[str, Any] = {}  # more fields for the manifest
         if isinstance(shelf, OnDisk):
             self._layout = layout_of(programs.pieces, programs.live)
             self._carry = list(map(describe, programs.carry_types))
@@ -92,8 +93,10 @@ class Run:
         elif store.saved["layout"] != self._layout:
             passes.turn_back()
         store.adopt(feed=rows.checksums())
-        store.tidy([] if self.is_finished else passes.state_names())
-        if min(passes.remaining) > rows.steps:  # no group has begun, so they may be formed anew
+        store.tidy(passes.state_names() if self._needs_states() else [])
+        if (
+            min(passes.remaining, default=0) > rows.steps
+        ):  # none has begun, so they may be formed anew
             passes.remaining, self._group = [], self._options.group
 
     def _prepare(self) -> None:
@@ -131,12 +134,20 @@ class Run:
                     print(f"Training again, {why}.", file=sys.stderr)
                 passes.forget_states()
             except FloatingPointError:
-                if isinstance(shelf, OnDisk):
-                    shelf.store.clear()
+                self._give_up()
                 raise
-        shelf.drop(BATCHES)
-        passes.forget_states()
+        if not self._needs_states():
+            shelf.drop(BATCHES)
+            passes.forget_states()
         self._save()
+        return_freed_memory()
+
+    def _needs_states(self) -> bool:
+        return not self.is_finished
+
+    def _give_up(self) -> None:
+        if isinstance(self._shelf, OnDisk):
+            self._shelf.store.clear()
 
     def _run_passes(self) -> None:
         shelf, interrupted = self._shelf, threading.Event()
@@ -180,6 +191,7 @@ class Run:
             layout=self._layout,
             carry=self._carry,
             remaining=list(passes.remaining),
+            **self._notes,
         )
         if before != passes.state_names()[-1]:
             shelf.drop(before)

@@ -53,7 +53,7 @@ def command(args: argparse.Namespace, name: str, model: str, *flags: Any) -> dic
 
 
 def facts(args: argparse.Namespace) -> None:
-    """The README's example: where each planted fact ranks, and the rank correlation."""
+    """Invented rows about towns: where each planted fact ranks, and the rank correlation."""
     flags = "--train", EXAMPLES / "towns.txt", "--queries", EXAMPLES / "questions.txt"
     taken = seconds(lambda: command(args, "attribute", GPT2, *flags))
     print(f"The command took {taken:.0f} s and {peak_bytes(children=True) / 1e9:.1f} GB.")

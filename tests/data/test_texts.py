@@ -86,7 +86,7 @@ def test_a_single_column_is_not_cut_at_commas(name, head, tmp_path):
         ("a.txt", "{\\rtf1\\ansi a}", "is RTF"),
         ("a.txt", "plain".encode("utf-16-le"), "as UTF-16 does"),
         ("a.xlsx", b"PK", "is a .xlsx file"),
-        ("a.txt.gz", gzip.compress(b"a" * 99)[:-9], "not a whole gzip"),
+        ("a.txt.gz", gzip.compress(b"a" * 99, mtime=0)[:-9], "not a whole gzip"),
         ("a.tsv", 'text\tlabel\n"Never\t1\nof 27"\t0\n', "a stray quote joins"),
         ("a.csv", "text\na\ntext\nb\n", "repeats the header"),
         ("a.jsonl", '{"text": "a \\ud83d"}', "half of a character"),

@@ -33,11 +33,11 @@ def attribute(
 ) -> str:
     """Write the scores, the trained model and a report."""
     texts, asked = pretrained.read(train, queries, columns)
-    groups = None if by is None else _groups(texts, by, train)
+    groups = None if by is None else pretrained.groups(texts, by, train)
     # Format 1 kept no states, and belongs to its queries.
     is_kept = not (out / "replay" / "replay.json").exists()
     folder = out / ("kept" if is_kept else "replay")
-    saving = pretrained.saving(folder, {"--train": (train, texts)}, options)
+    saving = pretrained.saving(folder, {"--train": (train, [texts])}, options)
     job = pretrained.finetuning(train, texts, options)
     saving["settings"] |= pretrained.flags_of(job, options)
     rows, count = pretrained.encoded(job, asked, queries), 1 if mean else len(asked)
@@ -113,15 +113,6 @@ def _require_possible(job: attribution.Finetuning, queries: int, check: Any, tra
         raise ValueError(f"--check drops rows, and {train} has only one. Leave --check out.")
 
 
-def _groups(texts: data.Texts, column: str, path: Path) -> list[str]:
-    names = list(dict.fromkeys(name for row in texts.rows for name in row))
-    alike = [name for name in names if name.strip().casefold() == column.casefold()]
-    if not alike:
-        raise ValueError(f"{path} has no column {column!r} for --by. Choose one of {names[:8]}.")
-    cells = (row.get(column if column in alike else alike[0]) for row in texts.rows)
-    return ["" if cell is None else str(cell).strip() for cell in cells]
-
-
 def _checksum(arrays: list[Any]) -> int:
     return functools.reduce(lambda crc, x: zlib.crc32(np.asarray(x).tobytes(), crc), arrays, 0)
 
@@ -158,11 +149,10 @@ def _write_model(out: Path, job: attribution.Finetuning, params: Any) -> None:
 def _write_rows(out: Path, job: attribution.Finetuning, scores: np.ndarray, losses: Any) -> None:
     own = set().union(*job.texts.rows)
     names = ["metagrad_" * (x in own) + x for x in ("scores", "loss_before", "loss_after")]
-    with (out / "scores.jsonl").open("w", encoding="utf-8") as file:
-        for row, found, pair in zip(job.texts.rows, scores.T, losses, strict=True):
-            added = dict(zip(names, (found.tolist(), *pair), strict=True))
-            blanks = {name: None for name, cell in row.items() if cell != cell}  # JSON has no NaN
-            file.write(json.dumps(row | blanks | added, default=str) + "\n")
+    added = ((found.tolist(), *pair) for found, pair in zip(scores.T, losses, strict=True))
+    pairs = zip(job.texts.rows, added, strict=True)
+    rows = (row | dict(zip(names, cells, strict=True)) for row, cells in pairs)
+    pretrained.write_rows(out / "scores.jsonl", rows)
 
 
 def _write_sources(path: Path, groups: list[str] | None, scores: np.ndarray) -> None:

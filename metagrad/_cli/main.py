@@ -11,13 +11,17 @@ from typing import Any
 import jax
 
 import metagrad as mg
-from metagrad._cli import attribute, classify, predict, pretrained, recipes, select, sinusoid
+from metagrad._cli import attribute, classify, mix, predict, pretrained, recipes, select, sinusoid
 from metagrad._cli.out import require_local, require_own
 from metagrad._cli.training import Run
 
 _LARGEST_INT = 2**31 - 1
 _ASSUME_SAME = "resume the run in --out even if it cannot be shown to be this one"
-_ON_TEXT: dict[str, Any] = {"attribute": attribute.attribute, "select": select.select}
+_ON_TEXT: dict[str, Any] = {
+    "attribute": attribute.attribute,
+    "select": select.select,
+    "mix": mix.mix,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,7 +80,7 @@ def _default_out(command: str, flags: dict[str, Any]) -> Path:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m metagrad",
-        description="Meta-train a few-shot model, or attribute and select a pretrained one's data.",
+        description="Meta-train a few-shot model, or attribute and choose a pretrained one's data.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -114,10 +118,19 @@ def _parser() -> argparse.ArgumentParser:
     flag("--mean", action="store_true", help="score the queries' mean loss, for the price of one")
     flag("--by", metavar="COLUMN", help="also add the scores up by this column")
 
-    flag = add("select", "Keep the training rows that most help a target file.")
+    flag = add("select", "Keep the rows of --train, or of a --pool, that most help a target file.")
     _add_finetuning(flag)
     flag("--target", type=Path, required=True, metavar="FILE", help="the rows to do well on")
     flag("--keep", type=_share, default=0.5, metavar="X", help="the share to keep (%(default)s)")
+    flag("--pool", type=Path, metavar="FILE", help="rows to add to --train, of any number")
+    draw = "of the draw from --pool; 0 takes the best scores, which are often too much alike (1)"
+    flag("--temperature", type=_not_negative, metavar="X", help=draw)
+
+    flag = add("mix", "Learn the share of training that each source should get.")
+    _add_finetuning(flag)
+    flag("--by", required=True, metavar="COLUMN", help="the column that names a row's source")
+    flag("--target", type=Path, required=True, metavar="FILE", help="the rows to do well on")
+    _number(flag, "--rounds", 2, 8, "meta-gradients to take; a finished run can be given more")
     return parser
 
 
@@ -201,6 +214,10 @@ def _positive(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _not_negative(text: str) -> float:
+    return 0.0 if text.strip("0.") == "" and "0" in text else _positive(text)
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -8,9 +8,13 @@ _FEW_SHOT = "sinusoid, omniglot or images"
 _MARKS = {
     _FEW_SHOT: ["run.json"],
     "attribute": ["kept/replay.json", "replay/replay.json", "scores.npy"],
-    "select": ["replay/round-*", "selected.jsonl"],
+    "select": ["replay/round-*", "pooled/round-*", "pool/pool.json", "selected.jsonl"],
+    "mix": ["rounds/round-*"],
 }
-_ALSO_WRITTEN = "model", "report.html", "scores.jsonl", "sources.json"
+_ALSO_WRITTEN = {
+    "attribute": ["model", "report.html", "scores.jsonl", "sources.json"],
+    "mix": ["weights.json"],
+}
 
 
 def require_local(path: Path, flag: str) -> Path:
@@ -28,6 +32,6 @@ def require_own(out: Path, command: str) -> None:
     owners = [name for name, marks in _MARKS.items() if any(any(out.glob(x)) for x in marks)]
     if others := [name for name in owners if name != own]:
         raise ValueError(f"{out} holds a run of {others[0]}. Give {command} another --out.")
-    for name in ["metrics.json", *(_ALSO_WRITTEN if own == "attribute" else ())]:
+    for name in ["metrics.json", *_ALSO_WRITTEN.get(own, ())]:
         if not owners and (out / name).exists():
             raise ValueError(f"{out} holds a {name} of something else. Choose another --out.")

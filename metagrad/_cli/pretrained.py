@@ -7,12 +7,13 @@ import re
 import sys
 import timeit
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import metagrad as mg
 from metagrad import attribution, data
@@ -24,27 +25,45 @@ _SHARE_OF_PEAK = 0.6  # of a large product's speed, which training reaches
 
 
 def read(train: Path, other: Path, columns: Any) -> tuple[data.Texts, data.Texts]:
-    """Both files. The second may have the first's names for its columns, or the usual ones."""
-    texts, names = data.texts(train, dict(columns or ())), dict(columns or ())
-    try:
-        return texts, data.texts(other, names)
-    except ValueError:
+    """Both files."""
+    return data.texts(train, dict(columns or ())), data.texts(other, columns_of(other, columns))
+
+
+def columns_of(path: Path, columns: Any) -> dict[str, str]:
+    """A further file may have the names that `--train` has for its columns, or the usual ones."""
+    if names := dict(columns or ()):
         with contextlib.suppress(ValueError):
-            usual = data.texts(other)
+            next(data.text_batches(path, names))
+            return names
+        with contextlib.suppress(ValueError):
+            usual = next(data.text_batches(path))
             present = {name.strip().casefold() for row in usual.rows for name in row}
             if present.isdisjoint(x.casefold() for x in names.values() if x not in names):
-                return texts, usual
-        raise
+                return {}
+    return names
+
+
+def groups(texts: data.Texts, column: str, path: Path) -> list[str]:
+    """Each row's value in the column of `--by`."""
+    names = list(dict.fromkeys(name for row in texts.rows for name in row))
+    alike = [name for name in names if name.strip().casefold() == column.casefold()]
+    if not alike:
+        raise ValueError(f"{path} has no column {column!r} for --by. Choose one of {names[:8]}.")
+    cells = (row.get(column if column in alike else alike[0]) for row in texts.rows)
+    return ["" if cell is None else str(cell).strip() for cell in cells]
 
 
 def saving(
-    run: Path, files: dict[str, tuple[Path, data.Texts]], options: dict[str, Any]
+    run: Path, files: Mapping[str, tuple[Path, Iterable[data.Texts]]], options: dict[str, Any]
 ) -> dict[str, Any]:
     """The keywords for a saved run. An edited file is refused by name, before the model loads."""
-    saved, settings = mg.settings_of(run), {}
-    for flag, (path, texts) in files.items():
-        columns = texts.text, texts.label, texts.text_pair, texts.prompt
-        settings[flag] = zlib.crc32(json.dumps(columns, default=str).encode())
+    saved, settings = mg.settings_of(run), dict[str, Any]()
+    for flag, (path, parts) in files.items():
+        for texts in parts:
+            spelled = json.dumps(
+                [texts.text, texts.label, texts.text_pair, texts.prompt], default=str
+            )
+            settings[flag] = zlib.crc32(spelled.encode(), settings.get(flag, 0))
         if saved.get(flag, settings[flag]) != settings[flag]:
             raise ValueError(
                 f"{path} has other rows than {flag} had when the run in {run} began. Choose "
@@ -74,13 +93,13 @@ def finetuning(train: Path, texts: data.Texts, options: dict[str, Any]) -> attri
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     say(f"Loading {options['model']}.")
-    with _naming(train):
+    with naming(train):
         return attribution.Finetuning(texts=texts, **options)
 
 
 def encoded(job: attribution.Finetuning, texts: data.Texts, path: Path) -> dict[str, Any]:
     """The rows of the second file, after a word on what will be trained."""
-    with _naming(path):
+    with naming(path):
         rows: dict[str, Any] = job.encode(texts)
     kind = f"a head of {len(job.classes)} outputs" if job.classes else "a language model"
     plan = "{epochs} epochs, {steps} steps of {batch_size} rows in {microbatches} parts"
@@ -97,14 +116,21 @@ def encoded(job: attribution.Finetuning, texts: data.Texts, path: Path) -> dict[
 
 
 @contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """Say which file a faulty row is in."""
+def naming(path: Path, first: int = 0) -> Iterator[None]:
+    """Say which file a faulty row is in, of rows that begin there at `first`."""
     try:
         yield
     except ValueError as error:
         if re.search(r"\b([Rr]ows?|labels?)\b", str(error)) and error.__cause__ is None:
-            error.args = (f"{path}: {error}",)
+            said = re.sub(r"(?<=[Rr]ow )\d+", lambda x: str(first + int(x[0])), str(error), count=1)
+            error.args = (f"{path}: {said}",)
         raise
+
+
+def on_usable_rows(job: attribution.Finetuning) -> tuple[np.ndarray, Callable[[jax.Array], Any]]:
+    """The numbers of the rows that have something to learn, and `train` with a weight for those."""
+    usable = np.unique(job.batches[job.batches >= 0])
+    return usable, lambda weights: job.train(jnp.zeros(len(job.texts)).at[usable].set(weights))
 
 
 def expect(job: attribution.Finetuning, trainings: float) -> None:
@@ -124,6 +150,16 @@ def expect(job: attribution.Finetuning, trainings: float) -> None:
 def say(text: str) -> None:
     """A line on standard error."""
     print(text, file=sys.stderr)
+
+
+def write_rows(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    """Write JSON Lines, whole or not at all."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with (draft := path.with_suffix(".draft")).open("w", encoding="utf-8") as file:
+        for row in rows:
+            blanks = {name: None for name, cell in row.items() if cell != cell}  # JSON has no NaN
+            file.write(json.dumps(row | blanks, default=str) + "\n")
+    draft.replace(path)
 
 
 def write_metrics(out: Path, job: attribution.Finetuning, metrics: Any) -> None:

@@ -1,71 +1,77 @@
 """The command `select`: keep the training rows that help a target."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from metagrad import attribution
+from metagrad._cli import pool as from_pool
 from metagrad._cli import pretrained
 from metagrad._cli.out import require_own
+from metagrad._cli.target import Target, means, require_two
 
 _ROUNDS = 3
+_OF_TRAIN = "replay", "pooled", "selected.jsonl"
 
 
-def select(train: Path, target: Path, out: Path, keep: float, columns: Any, **options: Any) -> str:
-    """Keep the rows that help the target most, and judge them on target rows held out."""
+def select(out: Path, pool: Path | None, temperature: float | None, **flags: Any) -> str:
+    """Choose among the rows of `--pool`, or without one among those of `--train`."""
+    is_of_pool = (out / "pool" / "pool.json").exists()
+    is_begun = is_of_pool or any((out / name).exists() for name in _OF_TRAIN)
+    if is_begun and is_of_pool != bool(pool):
+        had = "with" if is_of_pool else "without"
+        raise ValueError(f"{out} holds a run of select {had} --pool. Choose another --out.")
+    if pool:
+        return from_pool.select(out, pool, 1.0 if temperature is None else temperature, **flags)
+    if temperature is not None:
+        raise ValueError("--temperature is for the draw from a --pool. Give one, or leave it out.")
+    return _from_train(out, **flags)
+
+
+def _from_train(
+    out: Path, train: Path, target: Path, keep: float, columns: Any, **options: Any
+) -> str:
     texts, wanted = pretrained.read(train, target, columns)
-    rng = np.random.default_rng(options["seed"])
-    shuffled = rng.permutation([number for number, text in enumerate(wanted.text) if text])
-    if len(shuffled) < 2:
-        raise ValueError(f"{target} needs at least 2 rows: half select, and half judge the result.")
-    files = {"--train": (train, texts), "--target": (target, wanted)}
-    saving = pretrained.saving(
-        min(out.glob("replay/round-*"), default=out / "replay"), files, options
-    )
+    require_two(wanted, target)
+    files = {"--train": (train, [texts]), "--target": (target, [wanted])}
+    first = min([*out.glob("replay/round-*"), *out.glob("pooled/round-*")], default=out / "replay")
+    saving = pretrained.saving(first, files, options)
     job = pretrained.finetuning(train, texts, options)
     saving["settings"] |= pretrained.flags_of(job, options) | {"--keep": keep}
-    if keep == 1 and (out / "replay").exists():  # which has no round that could refuse it
+    if keep == 1 and first.exists():  # which has no round that could refuse it
         raise ValueError(f"{out} holds a run with another --keep. Choose another --out.")
-    rows = pretrained.encoded(job, wanted, target)
-    if len(shuffled := shuffled[rows["mask"].any(1)[shuffled]]) < 2:
-        raise ValueError(f"{target} needs at least 2 rows with an answer. Raise --max-length.")
-    halves = np.array_split(shuffled, 2)
-    guide, held_out = ({name: column[half] for name, column in rows.items()} for half in halves)
-    usable = np.unique(job.batches[job.batches >= 0])
+    goal, (usable, train_on) = Target(job, wanted, target), pretrained.on_usable_rows(job)
     pretrained.expect(job, 5 * _ROUNDS + 3)
 
-    def train_on(weights: jax.Array) -> Any:
-        return job.train(jnp.zeros(len(job.texts)).at[usable].set(weights))
-
-    def judged(chosen: np.ndarray) -> float:
+    def judged(chosen: np.ndarray) -> np.ndarray:
         weights = jnp.zeros(len(usable)).at[chosen].set(len(usable) / len(chosen))
-        return float(job.losses(train_on(weights), held_out).mean())
+        return goal.losses(train_on(weights))
 
-    def guiding_loss(params: Any) -> jax.Array:
-        return job.losses(params, guide).mean()
-
+    choice: dict[str, Any] = {"keep": keep, "rounds": _ROUNDS, "directory": out / "replay"}
+    pretrained.say("Training on all rows.")
+    whole = train_on(jnp.ones(len(usable)))
+    if job.classes and not (out / "replay").exists():  # a run there pools no scores
+        own = job.losses(whole, job.encode(texts[usable]))
+        choice |= {"alike": np.asarray(own), "directory": out / "pooled"}
     with pretrained.blaming_the_rate():
-        choice: dict[str, Any] = {"keep": keep, "rounds": _ROUNDS, "directory": out / "replay"}
-        kept = attribution.select(train_on, guiding_loss, len(usable), **choice, **saving)
+        kept = attribution.select(train_on, goal.guiding_loss, len(usable), **choice, **saving)
     require_own(out, "select")
-    out.mkdir(parents=True, exist_ok=True)
-    lines = [json.dumps(row, default=str) + "\n" for row in job.texts[usable[kept]].rows]
-    (out / "selected.jsonl").write_text("".join(lines), encoding="utf-8")
+    pretrained.write_rows(out / "selected.jsonl", job.texts[usable[kept]].rows)
+    pretrained.say("Training twice, to judge the result.")
     losses = {
-        "loss_selected": judged(kept),
-        "loss_all": judged(np.arange(len(usable))),
-        "loss_random": judged(rng.choice(len(usable), len(kept), replace=False)),
-        "loss_before": float(job.losses(job.start, held_out).mean()),
+        "selected": judged(kept),
+        "all": goal.losses(whole),
+        "random": judged(goal.rng.choice(len(usable), len(kept), replace=False)),
+        "before": goal.losses(job.start),
     }
-    counts = {"rows": len(job.texts), "kept": len(kept), "held_out": len(shuffled) // 2}
-    others = {"cut_targets": int(rows["cut"].sum()), "held_out_rows": sorted(halves[1].tolist())}
-    pretrained.write_metrics(out, job, losses | counts | others | {"keep": keep})
-    return (
+    metrics = means(losses) | goal.metrics | {"rows": len(texts), "kept": len(kept), "keep": keep}
+    pretrained.write_metrics(out, job, metrics)
+    figures = (
         "Loss on {held_out} held-out target rows: {loss_selected:.4f} with the {kept} selected "
         "rows, {loss_all:.4f} with all, {loss_random:.4f} with as many at random, and "
-        "{loss_before:.4f} before training.\n"
-    ).format(**losses, **counts) + f"Wrote selected.jsonl and metrics.json to {out}"
+        "{loss_before:.4f} before training."
+    ).format(**metrics)
+    verdict = goal.verdict(losses["selected"], losses["random"], "a random choice")
+    return f"{figures}\n{verdict}\nWrote selected.jsonl and metrics.json to {out}"

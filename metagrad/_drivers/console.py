@@ -27,7 +27,7 @@ def deferred_interrupt(interrupted: threading.Event) -> Iterator[None]:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def bar(done: int, total: int, **options: Any) -> Any:
+def bar(done: int, total: int | None, **options: Any) -> Any:
     """A progress bar on standard error, with the time left."""
     with warnings.catch_warnings():
         # Without ipywidgets a notebook gets the text bar, which is nothing to warn about.

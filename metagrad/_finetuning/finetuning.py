@@ -1,9 +1,10 @@
 """Fine-tuning of a pretrained model, as the `train` and `measure` that attribution takes."""
 
-import dataclasses
+import copy
+import functools
 import os
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +12,12 @@ import numpy as np
 import optax
 
 from metagrad._checks import PyTree, local_path, whole_number
-from metagrad._core.learner.learner import Learner
-from metagrad._core.loop.feeds import each
-from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Context
 from metagrad._finetuning import adapters, head, loading, objectives, packing
 from metagrad._finetuning.labels import ONE_CLASS
 from metagrad._finetuning.objectives import OFFSET
-from metagrad._finetuning.recipe import Descent, Recipe
+from metagrad._finetuning.recipe import Descent
+from metagrad._finetuning.training import Setup, Training
 from metagrad._jaxpr.memory import return_freed_memory
 from metagrad._jaxpr.program import Program, compiled, trace
 from metagrad._phases import tell
@@ -34,7 +33,7 @@ _CURVATURE_ROWS, _TOKENS_AT_ONCE = 128, 256
 class Finetuning:
     """A repeatable fine-tuning of a causal language model or a classifier on texts.
 
-    Pass `train`, `loss` and `encode(queries)` to `influence`, `check` or `select`. By default the
+    Pass `train`, `loss` and `encode(queries)` to the functions of `attribution`. By default the
     training is made to be smooth. With another `optimizer` it is the usual loop of PyTorch and
     peft, on the mean loss of each batch. Dropout is always off.
 
@@ -100,83 +99,97 @@ class Finetuning:
         loaded = loading.load(model, texts, whole_number(max_length, "max_length", least=3), seed)
         module, labels = loaded.model, loaded.encoder.labels
         self._loaded = loaded._replace(model=None)  # whose weights would be there twice
-        self.texts, self.classes = texts, labels and labels.names
+        self.classes = labels and labels.names
         rows = self.encode(texts)
         if texts.label is not None and not labels:
             tell("A language model learns the texts alone, so their `label` column is not used.")
-        self.shape: tuple[int, int] = rows["mask"].shape
-        used = np.flatnonzero(rows["mask"].any(1))
         is_centred = _can_be_centred(loaded) and descent.is_smooth and batch_size != 1
         if descent.is_smooth and "pre_classifier" in loaded.new_layers:
             head.open_relu(module)
         config = module.config.get_text_config()
         words = 0 if labels else config.vocab_size
         read = module.num_parameters(exclude_embeddings=True) + words * config.hidden_size
-        weight_bytes = 4 * module.num_parameters()
+        self._token_flops, weight_bytes = (
+            (6 if lora is None else 4) * read,
+            4 * module.num_parameters(),
+        )
 
         net, last_layer = adapters.split(loaded, lora, descent.is_smooth, seed)
         pads_left = getattr(config, "summary_type", None) == "last"
         self._network, self.start = objectives.Network(net, labels, pads_left), net.params
         is_looped = getattr(net._adapter, "stacks_layers", False)
         per_unit = _BYTES_PER_UNIT_IN_A_LOOP if is_looped else _BYTES_PER_UNIT
-        units = config.num_hidden_layers * config.hidden_size
-        row_bytes = self.shape[1] * (per_unit * units + _BYTES_PER_WORD * words)
-        recipe = Recipe.choose(len(used), row_bytes, epochs, batch_size)
-        self.batches = recipe.order(used, seed)
-        shared = self._network, rows, self.batches, not descent.is_smooth
-        self._objective = objectives.Padded(*shared)
+        units, curvature = config.num_hidden_layers * config.hidden_size, None
         if is_centred:
-            self._objective = objectives.Centred(recipe.microbatches, *shared)
-        elif not labels and (packed := packing.plan(module, rows, self.batches, row_bytes)):
-            recipe = dataclasses.replace(recipe, microbatches=packed.parts)
-            self._objective = objectives.Packed(packed.lines, packed.lengths, *shared)
-        self._parts = 1 if is_centred else recipe.microbatches
-
-        descent = descent.filled(lora is not None, is_centred)
-        self._optimizer = descent.build(recipe.steps)
-        if descent.optimizer == "sgd" and descent.warmup and recipe.epochs == 1:
-            tell("A warm-up begins at a rate of 0, so the first batch scores zero. Consider none.")
-        if is_centred:
+            used = np.flatnonzero(rows["mask"].any(1))
             some = np.random.default_rng(seed).permutation(used)[:_CURVATURE_ROWS]
             inputs = self._network.inputs({name: column[some] for name, column in rows.items()})
-            of_head = descent.for_head(
-                head.curvature(module, inputs, recipe.batch_size), recipe.steps
-            )
-            is_head = jax.tree.map_with_path(lambda path, _: _is_in(last_layer, path), self.start)
-            self._optimizer = optax.partition({False: self._optimizer, True: of_head}, is_head)
-        self._optimizer = descent.clipped(self._optimizer)
-
-        lines, empty = self._objective.feed.shape[1], sum(not text for text in texts.text)
-        self._has_own_factors = descent.is_smooth and isinstance(lora, adapters.Lora)
-        self.settings: dict[str, Any] = vars(recipe) | descent.settings()
-        self.settings |= {
+            curvature = head.curvature(module, inputs)
+        self._setup = Setup(
+            self._network,
+            descent := descent.filled(lora is not None, is_centred),
+            epochs,
+            batch_size,
+            seed,
+            token_bytes=per_unit * units + _BYTES_PER_WORD * words,
+            has_own_factors=descent.is_smooth and isinstance(lora, adapters.Lora),
+            last_layer=last_layer,
+            curvature=curvature,
+        )
+        self.settings: dict[str, Any] = descent.settings() | {
             "model": os.fspath(model),
             "lora": getattr(lora, "rank", getattr(lora, "r", None)),
             "lora_alpha": getattr(lora, "alpha", getattr(lora, "lora_alpha", None)),
             "max_length": loaded.encoder.max_length,
             "seed": seed,
+            "weight_bytes": weight_bytes,
+        }
+        self._deal(texts, rows, functools.partial(packing.is_exact, module))
+        is_packed = isinstance(self._training.objective, objectives.Packed)
+        self._packable = self.shape[1] * is_packed  # the longest row that PyTorch has confirmed
+        if descent.optimizer == "sgd" and descent.warmup and self.settings["epochs"] == 1:
+            tell("A warm-up begins at a rate of 0, so the first batch scores zero. Consider none.")
+
+    def _deal(self, texts: Texts, rows: dict[str, Any], can_pack: Callable[[Any], bool]) -> None:
+        self._training = training = Training(self._setup, rows, can_pack)
+        self.texts, self.batches = texts, training.batches
+        self.shape: tuple[int, int] = rows["mask"].shape
+        tokens, recipe = training.objective.feed.shape[1] * self.shape[1], training.recipe
+        empty = sum(not text for text in texts.text)
+        self.settings = self.settings | vars(recipe)
+        self.settings |= {
             "cut": int(rows["cut"].sum()),
             "empty": empty,
-            "unanswered": len(texts) - empty - len(used),
-            "flops": (6 if lora is None else 4) * read * recipe.steps * lines * self.shape[1],
-            "weight_bytes": weight_bytes,
-            "step_bytes": row_bytes * lines // recipe.microbatches,
+            "unanswered": len(texts) - empty - int(rows["mask"].any(1).sum()),
+            "flops": self._token_flops * recipe.steps * tokens,
+            "step_bytes": self._setup.token_bytes * tokens // recipe.microbatches,
         }
+
+    def with_texts(self, texts: Texts) -> Self:
+        """The same fine-tuning on other rows. The model, its start and its classes are shared."""
+        other = copy.copy(self)
+        other._deal(texts, self.encode(texts), lambda tokens: len(tokens) <= self._packable)
+        return other
 
     def train(self, weights: jax.Array) -> PyTree:
         """The parameters after training with a weight for each row, or for each token."""
         return_freed_memory()  # of loading, or of an earlier compilation
-        load, on_batch = self._objective.steps(weights)
+        return self._training.run(self.start, weights)
 
-        def loss(params: PyTree, batch: PyTree, ctx: Context) -> jax.Array:
-            if self._has_own_factors:
-                params = jax.tree.map_with_path(_frozen_if_down, params)
-            return on_batch(params, batch)
+    def added(self, params: PyTree, rows: dict[str, Any], ctx: Context) -> jax.Array:
+        """The `losses` for `candidates`: what each of these encoded rows would add to a step's.
 
-        learner = Learner(loss, self._optimizer, microbatches=self._parts)
-        feed = each(self._objective.feed, load)
-        params = unroll(learner.step, learner.init(self.start), feed)[0].params
-        return self._objective.finished(params, weights)
+        What that step divides by stays as it is, and so do the classes' shares under a new head.
+        """
+        return self._training.objective.added(self._setup.trainable(params), rows, ctx.step)
+
+    def by_length(self, texts: Texts) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+        """The rows that have something to learn, encoded in batches of a few shapes.
+
+        Each batch comes after its rows' numbers. It is filled up with rows that have the number -1.
+        """
+        rows = self._loaded.encoder(texts, to_max_length=True)
+        return packing.by_length(rows, self._setup.token_bytes)
 
     def encode(self, texts: Texts, *, to_max_length: bool = False) -> dict[str, np.ndarray]:
         """The `queries` for these texts. Its entry `"cut"` tells which rows were too long.
@@ -212,7 +225,7 @@ class Finetuning:
     def save(self, params: PyTree, folder: str | os.PathLike[str]) -> None:
         """Write the model with its tokenizer, for `from_pretrained`. After LoRA, a peft adapter."""
         loaded, net = self._loaded, self._network.net
-        factors = adapters.factors_of(params, loaded, net) if self._has_own_factors else {}
+        factors = adapters.factors_of(params, loaded, net) if self._setup.has_own_factors else {}
 
         def without_factors(path: tuple[Any, ...], leaf: jax.Array) -> jax.Array:
             return 0 * leaf if ".".join(entry.key for entry in path[:-2]) in factors else leaf
@@ -245,15 +258,6 @@ def _can_be_centred(loaded: loading.Loaded) -> bool:
     labels = loaded.encoder.labels
     is_new = labels is not None and not labels.is_own and labels.kind == ONE_CLASS
     return is_new and head.last_layer(loaded.model)[1].bias is not None
-
-
-def _is_in(layer: str, path: tuple[Any, ...]) -> bool:
-    return ".".join(entry.key for entry in path).startswith(f"{layer}.")
-
-
-def _frozen_if_down(path: tuple[Any, ...], factor: jax.Array) -> jax.Array:
-    """Two factors that learn amplify each other, and so a small change of the data."""
-    return jax.lax.stop_gradient(factor) if path[-1].key == "down" else factor
 
 
 def _require_texts(texts: Any) -> None:

@@ -5,6 +5,7 @@ shift of all logits than along what tells the classes apart, and training swings
 the logits' mean in closed form takes that direction away.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,8 +18,17 @@ _ROWS_AT_ONCE = 16
 
 def offset(logits: jax.Array, weights: jax.Array, counts: jax.Array) -> jax.Array:
     """A row that moves the weighted mean logits to the logarithms of the classes' shares."""
-    mean = weights[None] @ logits / (weights.sum() + 1e-6)
-    return jnp.log((counts + 1) / (counts + 1).mean())[None] - mean
+    return jnp.log((counts + 1) / (counts + 1).mean())[None] - mean(logits, weights)
+
+
+def mean(logits: jax.Array, weights: jax.Array) -> jax.Array:
+    """A row of the weighted means."""
+    return weights[None] @ logits / total(weights)
+
+
+def total(weights: jax.Array) -> jax.Array:
+    """Never zero."""
+    return weights.sum() + 1e-6
 
 
 def last_layer(model: Any) -> tuple[str, Any]:
@@ -26,8 +36,8 @@ def last_layer(model: Any) -> tuple[str, Any]:
     return [pair for pair in model.named_modules() if hasattr(pair[1], "out_features")][-1]
 
 
-def curvature(model: Any, inputs: dict[str, np.ndarray], batch_size: int) -> float:
-    """About how steep a batch's loss is along the last layer's weights, from some rows."""
+def curvature(model: Any, inputs: dict[str, np.ndarray]) -> Callable[[int], float]:
+    """By a batch's size, about how steep its loss is along the last layer's weights."""
     import torch
 
     layer, seen, count = last_layer(model)[1], [], len(inputs["input_ids"])
@@ -36,9 +46,10 @@ def curvature(model: Any, inputs: dict[str, np.ndarray], batch_size: int) -> flo
             model(**{name: torch.tensor(np.asarray(x)[part]) for name, x in inputs.items()})
     features = torch.cat(seen).reshape(-1, layer.in_features).double().numpy()
     spreads = np.linalg.svd(features - features.mean(0), compute_uv=False) ** 2 / len(features)
-    found = spreads[0] / layer.out_features + spreads.sum() / batch_size / 2
+    largest, total = spreads[0] / layer.out_features, spreads.sum()
     # The floor is for rows that are all alike. Rounding lets a run resume on another processor.
-    return float(f"{max(found, 1e-9 * (1e-9 + np.square(features).sum(1).mean())):.1e}")
+    floor = 1e-9 * (1e-9 + np.square(features).sum(1).mean())
+    return lambda batch_size: float(f"{max(largest + total / batch_size / 2, floor):.1e}")
 
 
 def shift(model: Any, by: jax.Array) -> None:

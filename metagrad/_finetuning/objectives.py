@@ -81,6 +81,11 @@ class Padded:
         """The result of training, from its last parameters."""
         return params
 
+    def added(self, params: PyTree, rows: Rows, step: jax.Array) -> jax.Array:
+        """The slope of a step's loss by the weight of each further row, at zero."""
+        weights = self._shared(jnp.asarray(self._order)[step], jnp.ones((1, 1)))
+        return self._scale / self._order.shape[1] * self._network.losses(params, rows, weights)
+
     def _loss(self, params: PyTree, batch: PyTree) -> jax.Array:
         return self._scale * self._network.losses(params, *batch).mean()
 
@@ -137,6 +142,17 @@ class Centred(Padded):
     def finished(self, params: PyTree, weights: jax.Array) -> PyTree:
         last, counts = self._order[-_OFFSET_BATCHES:].ravel(), self._class_counts(weights)
         return params | {OFFSET: self._logits(params, last, weights, counts)[1]}
+
+    def added(self, params: PyTree, rows: Rows, step: jax.Array) -> jax.Array:
+        numbers, ones = jnp.asarray(self._order)[step], jnp.ones(len(self._rows["mask"]))
+        logits, offset = self._logits(params, numbers, ones, self._class_counts(ones))
+        weights, labels = (numbers >= 0).astype(logits.dtype), self._rows["label"][numbers]
+        pull = jax.grad(lambda offset: weights @ _cross_entropy(logits + offset, labels))(offset)
+        own = self._network.logits(params, rows, jnp.ones((1, 1)))
+        # A row also moves the mean that all are centred on.
+        moved = (own - head.mean(logits, weights)) / head.total(weights)
+        slopes = _cross_entropy(own + offset, rows["label"]) - (pull * moved).sum(1)
+        return self._scale / self._order.shape[1] * rows["mask"].any(1) * slopes
 
     def _class_counts(self, weights: jax.Array) -> jax.Array:
         assert self._network.labels is not None

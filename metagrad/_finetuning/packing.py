@@ -3,6 +3,7 @@
 Each row keeps its own positions and sees only itself, so the loss is that of the padded batch.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ from metagrad._finetuning.recipe import Recipe
 
 _LEAST_SAVING = 0.1
 _HIDDEN = -1e30
+_NARROWEST, _MOST_ROWS = 16, 128
 
 
 class Plan(NamedTuple):
@@ -23,16 +25,42 @@ class Plan(NamedTuple):
     parts: int
 
 
-def plan(model: Any, rows: dict[str, np.ndarray], order: np.ndarray, row_bytes: int) -> Plan | None:
+def plan(
+    can_pack: Callable[[np.ndarray], bool],
+    rows: dict[str, np.ndarray],
+    order: np.ndarray,
+    row_bytes: int,
+) -> Plan | None:
     """None if the rows stay padded, since packing would save too little or change the result."""
-    mask = rows["mask"]
-    lengths = (mask * np.arange(1, mask.shape[1] + 1)).max(1)
-    lines = _lines_for(order, lengths, mask.shape[1])
-    if lines is None or not _is_exact(model, rows["ids"][lengths.argmax(), :-1]):
+    lengths = _lengths(rows["mask"])
+    lines = _lines_for(order, lengths, rows["mask"].shape[1])
+    if lines is None or not can_pack(rows["ids"][lengths.argmax(), :-1]):
         return None
     parts = Recipe.parts(lines.shape[1], row_bytes)
     spare = [(0, 0), (0, -lines.shape[1] % parts), (0, 0)]
     return Plan(np.pad(lines, spare, constant_values=-1), lengths, parts)
+
+
+def by_length(
+    rows: dict[str, np.ndarray], token_bytes: int
+) -> Iterator[tuple[np.ndarray, dict[str, np.ndarray]]]:
+    """For rows that each need a result of their own: batches as wide as a power of two."""
+    lengths, most = _lengths(rows["mask"]), rows["mask"].shape[1]
+    widths = np.minimum(most, 2 ** np.ceil(np.log2(np.maximum(lengths, _NARROWEST))).astype(int))
+    for width in np.unique(widths[lengths > 0]):
+        own = np.flatnonzero((widths == width) & (lengths > 0))
+        size = _MOST_ROWS // min(_MOST_ROWS, Recipe.parts(_MOST_ROWS, width * token_bytes))
+        cut = {
+            k: x[:, : x.shape[1] - most + width] if x.ndim > 1 and k != "label" else x
+            for k, x in rows.items()
+        }
+        for numbers in np.pad(own, (0, -len(own) % size), constant_values=-1).reshape(-1, size):
+            taken = np.where(numbers < 0, own[0], numbers)
+            yield numbers, {name: column[taken] for name, column in cut.items()}
+
+
+def _lengths(mask: np.ndarray) -> np.ndarray:
+    return (mask * np.arange(1, mask.shape[1] + 1)).max(1)
 
 
 def _lines_for(order: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray | None:
@@ -74,7 +102,7 @@ def inputs(ids: Any, rows: Any, positions: Any) -> dict[str, Any]:
     return {"input_ids": ids, "position_ids": positions, "attention_mask": mask}
 
 
-def _is_exact(model: Any, longest: np.ndarray) -> bool:
+def is_exact(model: Any, longest: np.ndarray) -> bool:
     """Whether the model gives a packed row what it gives that row alone. A recurrent one cannot."""
     import torch
 

@@ -24,12 +24,14 @@ _NUMBERED = r"(state|latest|cotangent-\d+|gradient)-\d+|answer-[0-9a-f]+"
 _RECORDS = rf"({_NUMBERED}|batches|digests|sketches|model)\.bin(\.draft)?"
 REPLAY = Kind("replay", "replay.json", 2, _RECORDS)
 CHECK = Kind("check", "check.json", 2, "")
+POOL = Kind("candidates", "pool.json", 1, r"scores\.bin")
 TUNE = Kind("tune", "tune.json", 2, r"runs\.bin")
 
 
 def kind_in(folder: Path) -> Kind | None:
     """The kind of run that a folder holds."""
-    return next((x for x in (FIT, REPLAY, CHECK, TUNE) if (folder / x.manifest).exists()), None)
+    kinds = FIT, REPLAY, CHECK, POOL, TUNE
+    return next((x for x in kinds if (folder / x.manifest).exists()), None)
 
 
 def write(folder: Path, kind: Kind, fields: dict[str, Any]) -> None:

@@ -5,17 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree
-from metagrad._core.loop.feeds import each
 from metagrad._drivers.replay.budget import Budget
-from metagrad._drivers.replay.driver import run_pieces
-from metagrad._drivers.replay.rows import Rows
 from metagrad._drivers.replay.run import Options
 from metagrad._jaxpr.arrays import is_staging
-from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.program import Program, compiled
 from metagrad._phases import announcing
 from metagrad._store.store import Saving
 from metagrad.attribution._problem import NOTHING_TO_REPLAY, Examples, Problem, Train
@@ -78,11 +74,13 @@ def influence(
         is_traced = is_staging() or any(
             isinstance(x, jax.core.Tracer) for x in problem.whole.closure
         )
-        if problem.steps and (is_asked or (problem.whole.outputs.ndim and not is_traced)):
-            numbers = np.arange(problem.steps, dtype=np.int32)
-            if pieces := problem.pieces(numbers):
-                run = pieces, problem.ones, Rows(each(numbers)), queries
-                return run_pieces(*run, options, saving, problem.identity)[1]
+        is_replayed = is_asked or (problem.whole.outputs.ndim and not is_traced)
+        if is_replayed and (found := problem.replayed(options, saving)):
+            return found[1]
     if is_asked:
         raise ValueError(NOTHING_TO_REPLAY)
-    return jax.jit(jax.jacrev(Program.__call__, argnums=1))(problem.whole, problem.ones)
+    return compiled(_jacobian, problem.whole)(problem.whole, problem.ones)
+
+
+def _jacobian(whole: Program, weights: jax.Array) -> jax.Array:
+    return jax.jacrev(whole)(weights)

@@ -1,5 +1,6 @@
 """A user's `train` and `measure`, as one program, or cut at its `unroll` into pieces to replay."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -14,12 +15,16 @@ from metagrad._checks import PyTree, require_arrays, require_function, whole_num
 from metagrad._core.loop.feeds import Feed, each
 from metagrad._core.loop.interception import intercepting, reading_streams
 from metagrad._core.loop.loop import Leaves, Loop, prepare
+from metagrad._drivers.replay.driver import run_pieces
 from metagrad._drivers.replay.pieces import Pieces, measurement, require_queries, trace_pieces
+from metagrad._drivers.replay.rows import Rows
+from metagrad._drivers.replay.run import Options
 from metagrad._jaxpr.arrays import row_at, row_shapes, zeros_of
 from metagrad._jaxpr.program import Program
 from metagrad._phases import announce
 from metagrad._rules.exact import trace_as_written
 from metagrad._store.identity import Identity
+from metagrad._store.store import Saving
 from metagrad.config import at_full_precision, measuring
 
 Train: TypeAlias = Callable[[jax.Array], PyTree]
@@ -83,7 +88,7 @@ class Problem:
         """What `train` makes of the last state of the run that `pieces` cut out."""
 
         def finish(state: PyTree) -> PyTree:
-            return self._train_with(lambda *_: (state, zeros_of(self._outputs)), self.ones)
+            return self.train_with(lambda *_: (state, zeros_of(self._outputs)), self.ones)
 
         return jax.jit(Program.__call__)(trace_as_written(finish, state), state)
 
@@ -96,6 +101,14 @@ class Problem:
         query = () if self._queries is None else (row_shapes(self._queries),)
         exact = {"`meta`": self.ones, "`queries`": self._queries}
         return Identity(outline, self.ones, *query, exact=exact)
+
+    def replayed(self, options: Options, saving: Saving) -> tuple[jax.Array, jax.Array] | None:
+        """The measurements and their gradient, by `replay`. None if the run cannot be cut."""
+        numbers = np.arange(self.steps or 0, dtype=np.int32)
+        if not self.steps or (pieces := self.pieces(numbers)) is None:
+            return None
+        run = pieces, self.ones, Rows(each(numbers)), self._queries
+        return run_pieces(*run, options, saving, self.identity)
 
     def _all_measurements(self, weights: jax.Array) -> jax.Array:
         with intercepting(lambda step, state, feed, until: self._lengths.append(len(feed))):
@@ -112,19 +125,16 @@ class Problem:
 
         def note_loop(step: Any, state: PyTree, feed: Feed, until: Any) -> None:
             # The feed may hold the weights, so its arrays go into the closure.
-            def load(number: jax.Array) -> PyTree:
-                row = feed.shared if feed.xs is None else row_at(feed.xs, number)
-                return feed.load(row) if feed.load else row
-
+            load = functools.partial(batch_of, feed)
             loops.append(prepare(step, state, each(rows, load), "off", None, until))
 
         def begin(weights: jax.Array) -> tuple[Loop, Leaves]:
-            self._train_with(note_loop, weights)
+            self.train_with(note_loop, weights)
             return loops[0]
 
         def measure(weights: jax.Array, state: PyTree, *query: PyTree) -> jax.Array:
             def from_outputs(outputs: PyTree) -> jax.Array:
-                model = self._train_with(lambda *_: (state, outputs), weights)
+                model = self.train_with(lambda *_: (state, outputs), weights)
                 return measurement(self.measure(model, *query))
 
             types = loops[0][0].step.outputs[1]
@@ -136,8 +146,14 @@ class Problem:
         pieces = trace_pieces(begin, measure, self.ones, rows, self._queries)
         return None if any(reads_outputs) else pieces
 
-    def _train_with(self, handler: Callable[..., Any], weights: jax.Array) -> PyTree:
+    def train_with(self, handler: Callable[..., Any], weights: jax.Array) -> PyTree:
         """`train(weights)`, with `handler` for the longest `unroll`."""
         numbers, longest = itertools.count(), self._lengths.index(self.steps or 0)
         with intercepting(lambda *args: handler(*args) if next(numbers) == longest else None):
             return self.train(weights)
+
+
+def batch_of(feed: Feed, number: ArrayLike) -> PyTree:
+    """What a feed gives the step with this number."""
+    row = feed.shared if feed.xs is None else row_at(feed.xs, number)
+    return feed.load(row) if feed.load else row

@@ -4,13 +4,15 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from metagrad._checks import PyTree, local_path, real_scalar, require_positive, whole_number
-from metagrad.attribution._influence import influence
+from metagrad._checks import PyTree, require_positive, whole_number
 from metagrad.attribution._problem import Train
+from metagrad.attribution._rounds import Rounds
+
+_LEAST_GROUP, _MOST_GROUPS = 100, 20
+_OWN_SHARE = 0.05  # of the difference between an example's score and its group's
 
 
 def select(
@@ -20,6 +22,7 @@ def select(
     *,
     keep: float,
     rounds: int = 3,
+    alike: ArrayLike | None = None,
     directory: str | os.PathLike[str] | None = None,
     progress: bool = False,
     settings: Mapping[str, Any] | None = None,
@@ -36,6 +39,8 @@ def select(
         examples: The number of examples.
         keep: The share to keep, above 0 and at most 1.
         rounds: How many meta-gradients to take.
+        alike: A number for each example. Those with like numbers share most of their mean score,
+            which is far less noisy than their own. To drop wrong labels, pass the training losses.
         directory: Replay each round in a folder here, so that the same call resumes.
         progress: As for `replay`.
         settings: As for `fit`.
@@ -50,29 +55,21 @@ def select(
     if keep > 1:
         raise ValueError(f"`keep={keep}` is more than all. Pass a share such as 0.5.")
     kept = np.arange(whole_number(examples, "examples", least=1))
-    for number in range(1, whole_number(rounds, "rounds", least=1) + 1):
-        count = max(1, round(examples * keep ** (number / rounds)))
-        if count == len(kept):
-            continue
-        now = jnp.zeros(examples).at[kept].set(examples / len(kept))
-        folder = (
-            None if directory is None else local_path(directory, "directory") / f"round-{number}"
-        )
-        scores = np.asarray(
-            influence(
-                lambda weights, now=now: train(weights * now),  # type: ignore[misc]
-                lambda model: real_scalar(measure(model), "measure"),
-                examples,
-                directory=folder,
-                progress=progress,
-                settings=settings,
-                assume_same=assume_same,
-            )
-        )[kept]
-        if not np.isfinite(scores).all():
-            raise FloatingPointError(
-                f"The meta-gradient of round {number} is not finite. Lower the learning rate; "
-                "`diagnostics.trajectory` finds where a NaN began."
-            )
-        kept = np.sort(kept[np.argsort(scores, kind="stable")[:count]])
+    rounds = whole_number(rounds, "rounds", least=1)
+    if alike is not None and np.shape(alike) != (examples,):
+        raise ValueError(f"`alike` has the shape {np.shape(alike)}. Pass one number per example.")
+    run = Rounds(train, measure, examples, directory, progress, settings, assume_same)
+    for number in range(1, rounds + 1):
+        if (count := max(1, round(examples * keep ** (number / rounds)))) < len(kept):
+            weights = np.isin(np.arange(examples), kept) * (examples / len(kept))
+            scores = run.at(weights, number, rounds)[1][kept]
+            scores = scores if alike is None else _pooled(scores, np.asarray(alike)[kept])
+            kept = np.sort(kept[np.argsort(scores, kind="stable")[:count]])
     return kept
+
+
+def _pooled(scores: np.ndarray, alike: np.ndarray) -> np.ndarray:
+    count = np.clip(len(scores) // _LEAST_GROUP, 1, _MOST_GROUPS)
+    groups = np.searchsorted(np.sort(alike), alike) * count // len(scores)
+    means = np.bincount(groups, scores)[groups] / np.bincount(groups)[groups]
+    return means + _OWN_SHARE * (scores - means)

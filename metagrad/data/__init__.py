@@ -5,7 +5,7 @@ from metagrad.data._images import image, images
 from metagrad.data._mnist import mnist
 from metagrad.data._omniglot import omniglot
 from metagrad.data._tasks import Task, episodes, sinusoids
-from metagrad.data._texts import Texts, texts
+from metagrad.data._texts import Texts, text_batches, texts
 
 __all__ = [
     "Classes",
@@ -20,5 +20,6 @@ __all__ = [
     "omniglot",
     "sinusoids",
     "split",
+    "text_batches",
     "texts",
 ]

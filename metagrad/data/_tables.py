@@ -22,18 +22,21 @@ _OTHER_PROGRAMS = ".xlsx .xls .ods .numbers .doc .docx .rtf .pdf .zip .tar .bz2 
 _SAVE_AGAIN = "Save it as JSON Lines, CSV or plain text in UTF-8, or as Parquet."
 
 
-def rows_of(path: Path, names: Collection[str]) -> Iterator[Row]:
-    """Each row. A table's header is the first line that has one of `names`."""
+def rows_of(path: Path, names: Collection[str], *, is_streamed: bool = False) -> Iterator[Row]:
+    """Each row. A table's header is the first line that has one of `names`.
+
+    If it `is_streamed`, the limit is for what must be in memory at once: a line, or a JSON array.
+    """
     files = _parts(path) if path.is_dir() else [path]
     if not files[0].is_file():
         raise FileNotFoundError(f"There is no file {files[0]}. Check its name and folder.")
-    if sum(file.stat().st_size for file in files) > MOST_BYTES:
+    if not is_streamed and sum(file.stat().st_size for file in files) > MOST_BYTES:
         raise _too_large(path)
     for file in files:
         if (ending := _ending(file)) in _OTHER_PROGRAMS.split():
             raise ValueError(f"{file} is a {ending} file, which is not read. {_SAVE_AGAIN}")
         try:
-            yield from _READERS.get(ending, _plain)(file, names)
+            yield from _READERS.get(ending, _plain)(file, names, is_streamed)
         except UnicodeDecodeError as error:
             raise ValueError(f"{file} is not text in UTF-8. {_SAVE_AGAIN}") from error
         except (gzip.BadGzipFile, zlib.error, EOFError) as error:
@@ -65,13 +68,14 @@ def _too_large(path: Path) -> ValueError:
     return ValueError(f"{path} is larger than the limit of 1 GiB. Pass a sample of it.")
 
 
-def _lines(path: Path) -> Iterator[str]:
+def _lines(path: Path, is_streamed: bool = False) -> Iterator[str]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     with opener(path, "rt", encoding="utf-8") as file:
         room = MOST_BYTES
         while line := file.readline(room + 1):
             if (room := room - len(line)) < 0:
                 raise _too_large(path)
+            room = MOST_BYTES if is_streamed else room
             if "\0" in line:
                 raise ValueError(f"{path} holds zero bytes, as UTF-16 does. {_SAVE_AGAIN}")
             yield line.removeprefix(_BOM)  # on any line, since files may have been joined
@@ -83,7 +87,7 @@ def _json(text: str) -> Any:
     return None
 
 
-def _plain(path: Path, names: Collection[str]) -> Iterator[Row]:
+def _plain(path: Path, names: Collection[str], is_streamed: bool) -> Iterator[Row]:
     first = next(filter(None, map(str.strip, _lines(path))), "")
     if first.startswith("{\\rtf"):
         raise ValueError(f"{path} is RTF, as TextEdit and WordPad save it. {_SAVE_AGAIN}")
@@ -96,11 +100,11 @@ def _plain(path: Path, names: Collection[str]) -> Iterator[Row]:
             f"{path} begins with {kind}, but its name says that each line is a passage. End the "
             f"name in {ending}, or if the lines are passages, put them in a `text` column."
         )
-    return ({"text": line.removesuffix("\n")} for line in _lines(path))
+    return ({"text": line.removesuffix("\n")} for line in _lines(path, is_streamed))
 
 
-def _json_lines(path: Path, names: Collection[str]) -> Iterator[Row]:
-    for number, line in enumerate(_lines(path), 1):
+def _json_lines(path: Path, names: Collection[str], is_streamed: bool) -> Iterator[Row]:
+    for number, line in enumerate(_lines(path, is_streamed), 1):
         if not isinstance(row := _json(line.strip() or "{}"), dict):
             raise ValueError(
                 f"Line {number} of {path} is not a JSON object. Write one on each line, as in "
@@ -109,13 +113,13 @@ def _json_lines(path: Path, names: Collection[str]) -> Iterator[Row]:
         yield row
 
 
-def _json_document(path: Path, names: Collection[str]) -> Iterator[Row]:
+def _json_document(path: Path, names: Collection[str], is_streamed: bool) -> Iterator[Row]:
     found = _json("".join(_lines(path)))
     if isinstance(found, dict) and found and all(isinstance(x, dict) for x in found.values()):
         index = dict.fromkeys(itertools.chain(*found.values()))  # by columns, as pandas saves it
         found = [{name: column.get(key) for name, column in found.items()} for key in index]
     if found is None:
-        yield from _json_lines(path, names)
+        yield from _json_lines(path, names, is_streamed)
         return
     for number, row in enumerate(found if isinstance(found, list) else [found]):
         if not isinstance(row, dict):
@@ -126,10 +130,10 @@ def _json_document(path: Path, names: Collection[str]) -> Iterator[Row]:
         yield row
 
 
-def _table(path: Path, names: Collection[str]) -> Iterator[Row]:
+def _table(path: Path, names: Collection[str], is_streamed: bool) -> Iterator[Row]:
     skipped, delimiter, line = _find_header(path, names)
     csv.field_size_limit(max(csv.field_size_limit(), MOST_BYTES))
-    lines = itertools.islice(_lines(path), skipped, None)
+    lines = itertools.islice(_lines(path, is_streamed), skipped, None)
     options: Any = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in line}
     reader = csv.reader(lines, strict=True, **options)
     try:
@@ -161,7 +165,7 @@ def _joins_rows(cells: list[str], columns: int) -> bool:
 
 def _find_header(path: Path, names: Collection[str]) -> tuple[int, str, str]:
     """The number of lines above the header, what separates its cells, and the header."""
-    top = list(itertools.islice(_lines(path), _MOST_TITLE_LINES + 1))
+    top = list(itertools.islice(_lines(path, is_streamed=True), _MOST_TITLE_LINES + 1))
 
     def cells(line: str, delimiter: str) -> list[str]:
         return next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
@@ -179,7 +183,7 @@ def _find_header(path: Path, names: Collection[str]) -> tuple[int, str, str]:
     return skipped, max(_DELIMITERS, key=line.count), line
 
 
-def _columnar(path: Path, names: Collection[str]) -> Iterator[Row]:
+def _columnar(path: Path, names: Collection[str], is_streamed: bool) -> Iterator[Row]:
     import pyarrow
     from pyarrow import ipc, parquet
 

@@ -5,11 +5,11 @@ import itertools
 import os
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
-from metagrad._checks import local_path
+from metagrad._checks import local_path, whole_number
 from metagrad.data._tables import Row, is_named, rows_of
 
 Chat: TypeAlias = Sequence[Mapping[str, Any]]
@@ -24,7 +24,7 @@ _SPEAKERS = "system", "developer", "user", "assistant", "tool"
 
 @dataclasses.dataclass(frozen=True)
 class Texts:
-    """Rows of text. `texts` reads them from a file, and an array of row numbers picks some.
+    """Rows of text. `texts` reads them from a file, row numbers pick some, and `+` joins two.
 
     Give `text`, or `prompt` with `completion`, or `messages`, each with one entry per row.
 
@@ -73,10 +73,26 @@ class Texts:
 
     def __getitem__(self, numbers: Any) -> Self:
         numbers = range(len(self))[numbers] if isinstance(numbers, slice) else list(numbers)
+        picked: Any = {name: [x[n] for n in numbers] for name, x in self._columns().items()}
+        return type(self)(**picked)
+
+    def __add__(self, other: Self) -> Self:
+        own, more = self._columns(), other._columns()
+        if own.keys() - {"label"} != more.keys() - {"label"}:
+            first, second = (", ".join(f"`{x}`" for x in list(y)[:-1]) for y in (own, more))
+            raise ValueError(
+                f"Rows with {second} cannot join rows with {first}. Give both one form."
+            )
+        joined: Any = {
+            name: [*own.get(name, [""] * len(self)), *more.get(name, [""] * len(other))]
+            for name in own | more
+        }
+        return type(self)(**joined)
+
+    def _columns(self) -> dict[str, Any]:
         is_spelled = self.prompt is not None or self.messages is not None
         columns = {name: getattr(self, name) for name in (*_ROLES[is_spelled:], "rows")}
-        picked: Any = {k: [x[n] for n in numbers] for k, x in columns.items() if x is not None}
-        return type(self)(**picked)
+        return {name: column for name, column in columns.items() if column is not None}
 
 
 def _require_one_form(roles: Sequence[str], subject: str) -> None:
@@ -138,17 +154,53 @@ def texts(path: str | os.PathLike[str], columns: Mapping[str, str] | None = None
     Texts(text=['Good, really'], label=['4'])
     """
     path, chosen = local_path(path, "path"), dict(columns or {})
+    rows = list(itertools.islice(_filled_rows(path, chosen, False), _MOST_ROWS + 1))
+    if len(rows) > _MOST_ROWS:
+        raise ValueError(f"{path} has more than the limit of {_MOST_ROWS:,} rows. Pass a sample.")
+    return _of_rows(path, rows, chosen, {})
+
+
+def text_batches(
+    path: str | os.PathLike[str], columns: Mapping[str, str] | None = None, *, size: int = 10_000
+) -> Iterator[Texts]:
+    """What `texts` gives, `size` rows at a time, from a file of any size.
+
+    Only a name that ends in `.json` is read whole, and keeps its limit.
+
+    >>> import pathlib, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     _ = (path := pathlib.Path(folder, "a.txt")).write_text("one\\ntwo\\nthree\\n")
+    ...     [part.text for part in text_batches(path, size=2)]
+    [['one', 'two'], ['three']]
+    """
+    path, chosen, present = local_path(path, "path"), dict(columns or {}), dict[str, None]()
+    rows = _filled_rows(path, chosen, True)
+    for begin in itertools.count(0, whole_number(size, "size", least=1)):
+        if not (part := list(itertools.islice(rows, size))) and begin:
+            return
+        try:
+            found = _of_rows(path, part, chosen, present)
+        except ValueError as error:
+            in_file = re.sub(r"(?<=[Rr]ow )\d+", lambda x: str(begin + int(x[0])), str(error))  # noqa: B023
+            raise ValueError(in_file) from None
+        yield found
+
+
+def _filled_rows(path: Path, chosen: dict[str, str], is_streamed: bool) -> Iterator[Row]:
     if unknown := chosen.keys() - _ROLES:
         raise ValueError(f"{min(unknown)!r} is not a role. The roles are {', '.join(_ROLES)}.")
     names = _names(chosen)
     headings = [names[role] for form in _FORMS for role in form if role in names]
-    filled = (row for row in rows_of(path, headings) if not all(map(_is_blank, row.values())))
-    rows = list(itertools.islice(filled, _MOST_ROWS + 1))
-    if len(rows) > _MOST_ROWS:
-        raise ValueError(f"{path} has more than the limit of {_MOST_ROWS:,} rows. Pass a sample.")
+    rows = rows_of(path, headings, is_streamed=is_streamed)
+    return (row for row in rows if not all(map(_is_blank, row.values())))
+
+
+def _of_rows(path: Path, rows: list[Row], chosen: dict[str, str], seen: dict[str, None]) -> Texts:
+    """`seen` has the columns of earlier rows, and gains those of these."""
     if not rows:
         raise ValueError(f"{path} has no rows. Pass a file with at least one passage.")
-    present = list(dict.fromkeys(itertools.chain(*rows)))
+    seen |= dict.fromkeys(itertools.chain(*rows))
+    names, present = _names(chosen), list(seen)
     keys = {role: [key for key in present if is_named(key, name)] for role, name in names.items()}
     found = {role: _column(path, rows, role, own) for role, own in keys.items() if own}
     missing = [chosen[role] for role in chosen if role not in found]

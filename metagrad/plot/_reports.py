@@ -1,8 +1,8 @@
-"""Figures of what `diagnostics` and `tune` found."""
+"""Figures of what `diagnostics`, `tune` and `attribution.mixture` found."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -122,6 +122,30 @@ def tuning(result: Tuned, ax: Axes | None = None, *, label: str | None = None) -
     ax.locator_params("x", integer=True)
     if label:
         ax.legend()
+    return ax
+
+
+def mixture(report: Any, ax: Axes | None = None) -> Axes:
+    """The ten largest shares of an `attribution.Mixture` over the rounds. A line marks the best.
+
+    >>> from matplotlib.figure import Figure
+    >>> from metagrad.attribution import Mixture
+    >>> found = Mixture({"a": 0.7, "b": 0.3}, np.array([[0.5, 0.5], [0.7, 0.3]]), np.array([2, 1]))
+    >>> [text.get_text() for text in mixture(found, Figure().subplots()).get_legend().get_texts()]
+    ['a: 70.0%', 'b: 30.0%']
+    """
+    if not hasattr(report, "shares"):
+        raise TypeError(f"`report` is a {type(report).__name__}. Pass what `mixture` returns.")
+    ax, names = given_or_new(ax), list(report.shares)
+    rounds, shares = np.arange(len(report.history)) + 1, np.array([*report.shares.values()])
+    largest = np.argsort(-shares, kind="stable")[:10]
+    lines = ax.plot(rounds, report.history[:, largest], marker=".")
+    ax.axvline(1 + int(np.argmin(report.measured)), color="grey", linestyle=":")
+    labels = [f"{str(names[n])[:40]}: {shares[n]:.1%}" for n in largest]
+    for text in ax.legend(lines, labels, loc="upper left", bbox_to_anchor=(1, 1)).get_texts():
+        text.set_parse_math(False)  # a source's name is the user's own text
+    ax.set(xlabel="round", ylabel="share of training", ylim=(0, None))
+    ax.locator_params("x", integer=True)
     return ax
 
 

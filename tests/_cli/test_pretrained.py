@@ -13,18 +13,6 @@ pytestmark = pytest.mark.usefixtures("float32", "in_scratch")
 MARKUP = "<script>alert(1)</script> & the cat runs"
 
 
-@pytest.fixture
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def rows(tiny_models):
-    from tests._finetuning import tiny
-
-    return [row | {"id": number} for number, row in enumerate(tiny.ROWS)]
-
-
 def write(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 

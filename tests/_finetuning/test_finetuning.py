@@ -173,7 +173,7 @@ def test_rows_are_packed_only_where_that_changes_nothing(
 
     def scores():
         job = attribution.Finetuning(tmp_path, texts, lora=2, rate=0.01, epochs=3)
-        assert isinstance(job._objective, objectives.Packed) == is_packed
+        assert isinstance(job._training.objective, objectives.Packed) == is_packed
         row = jax.tree.map(lambda x: x[0], job.encode(texts))
         return lambda: attribution.influence(job.train, lambda p: job.loss(p, row), job.shape)
 

@@ -34,3 +34,13 @@ def test_corrupt_examples_go_and_a_directory_changes_nothing(tmp_path):
 def test_a_bad_argument_is_named(options):
     with pytest.raises(ValueError, match=f"`{[*options][-1]}"):
         mg.attribution.select(train, target_loss, 40, **options)
+
+
+def test_examples_that_are_alike_share_their_noisy_scores():
+    is_bad = np.arange(1000) % 5 == 0
+    scores, alike = is_bad + 2 * rng.normal(size=1000), is_bad + rng.random(1000)
+    given = lambda weights: weights @ scores, lambda x: x, 1000
+    assert is_bad[mg.attribution.select(*given, keep=0.8, rounds=1)].sum() > 100
+    assert not is_bad[mg.attribution.select(*given, keep=0.8, rounds=1, alike=alike)].any()
+    with pytest.raises(ValueError, match="`alike` has the shape"):
+        mg.attribution.select(*given, keep=0.8, alike=alike[1:])

@@ -170,3 +170,21 @@ def test_real_files_load_as_they_are(real_data):
     assert len(data.texts(real_data / "gsm8k" / "test.jsonl.gz", columns)) == 1319
     found = data.texts(real_data / "banking77" / "test.csv", {"label": "category"})
     assert (len(found), len(set(found.label))) == (3080, 77)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_batches_are_the_rows_of_a_file_of_any_size(name, tmp_path, monkeypatch):
+    lines = {"a.jsonl": ['{"text": "one"}', '{"id": 1}', '{"text": "six"}'], "a.csv": ["text,id"]}
+    lines["a.csv"] += ["one,", ",1", "six,"]
+    (path := tmp_path / name).write_text("\n".join(lines[name]))
+    monkeypatch.setattr("metagrad.data._tables.MOST_BYTES", 18)
+    first, second, third = data.text_batches(path, size=1)
+    assert (first + second + third).text == ["one", "", "six"]
+    with pytest.raises(ValueError, match="larger than the limit"):
+        data.texts(path)
+
+
+def test_a_batch_names_a_faulty_row_by_its_place_in_the_file(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n' * 3 + '{"text": ["a"]}')
+    with pytest.raises(ValueError, match="Row 3 of"):
+        list(data.text_batches(path, size=2))

@@ -19,7 +19,7 @@ from metagrad._checks import (
     whole_number,
 )
 from metagrad._core import collated
-from metagrad._core.learner import gradients, updates
+from metagrad._core.learner import gradients, nudges, updates
 from metagrad._core.learner.losses import LossFn, call_loss, zero_if_empty
 from metagrad._core.learner.microbatches import in_parts
 from metagrad._core.learner.trainable import Trainable, partition_trainable, require_differentiable
@@ -127,9 +127,12 @@ class Learner:
         )
         _require_real(loss.outputs.value)
         problem = updates.Problem(_reusable(loss), ctx, batch, frozen, own, self._options)
-        descend = functools.partial(self._descend, value_fn=problem.value)
+        nudge = nudges.asked_for(active, frozen, ctx)
+        value_fn = problem.value if nudge is None else _refuse_line_search
+        descend = functools.partial(self._descend, value_fn=value_fn)
         update = trace(descend, active, state.opt_state, own, loss.outputs.value)
-        active, opt_state, step, result = problem.step(_reusable(update), active, state.opt_state)
+        given = _reusable(update), active, state.opt_state, nudge
+        active, opt_state, step, result = problem.step(*given)
         # Frozen leaves stay the very same objects, so `unroll` sees that they need no checkpoint.
         state = state.replace(
             params=combine(active, frozen),
@@ -180,6 +183,13 @@ _OFFERED = (
     "gradients, a pair of parameter trees, another argument) needs a step function of your own, "
     "with `optim.safe`; `unroll` takes any."
 )
+
+
+def _refuse_line_search(*_: Any, **__: Any) -> None:
+    raise NotImplementedError(
+        "The optimizer calls `value_fn`, as a line search does, where a row that is only scored "
+        "would be missing. Give it a rate in place of the search."
+    )
 
 
 def _reusable(program: Program) -> Program:

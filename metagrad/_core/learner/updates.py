@@ -8,7 +8,7 @@ from jax import lax
 
 from metagrad import optim
 from metagrad._checks import PyTree
-from metagrad._core.learner import gradients
+from metagrad._core.learner import gradients, nudges
 from metagrad._core.state import Context, Info, Loss
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.arrays import varying_like
@@ -42,7 +42,7 @@ class Problem:
     options: Options = dataclasses.field(metadata={"static": True})
 
     def step(self, update: Program, *state: PyTree) -> tuple[PyTree, PyTree, jax.Array, Loss]:
-        """What `update(*state, grads, value)` gives, the next step's number, and the loss."""
+        """The next parameters, optimizer state and step number, and the loss."""
         return compiled(_step, (self.loss, update))(self, update, *state)
 
     def measure(self) -> Info:
@@ -71,7 +71,7 @@ def _measure(problem: Problem) -> Info:
 
 
 def _step(
-    problem: Problem, update: Program, params: PyTree, opt_state: PyTree
+    problem: Problem, update: Program, params: PyTree, opt_state: PyTree, nudge: jax.Array | None
 ) -> tuple[PyTree, PyTree, jax.Array, Loss]:
     update = optim.made_safe(update, opt_state)
     may_skip = update.has(Trait.FINITENESS_TEST) and not is_outlining()
@@ -93,7 +93,10 @@ def _step(
     if not may_skip and gradients.mixes_modes(loss, problem.options.mixed_mode):
         grads = kept(grads)  # which is all that its backward pass needs of the forward pass
     update = with_zeros_kept(update) if may_skip else update
-    params, opt_state = update(params, opt_state, grads, result.value if value is None else value)
+    value = result.value if value is None else value
+    if nudge is not None:
+        grads, value = nudges.added(nudge, grads, value)
+    params, opt_state = update(params, opt_state, grads, value)
     if is_packed:
         params, opt_state = of_params.unpack(params), of_state.unpack(opt_state)
     return params, opt_state, problem.ctx.step + 1, result

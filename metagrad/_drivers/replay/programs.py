@@ -100,9 +100,9 @@ class Programs:
         """
         announce("Compiling the measurement and a step back")
         self.group = size
-        seed = jax.jit(functools.partial(_seed, self.live, self._queries is None))
+        seed = functools.partial(_seed.lower, tuple(self.live), self._queries is None)
         state = self.shared, self.carry_types
-        self._seed = seed.lower(self.pieces.measure, *state, self._picks(0)).compile()
+        self._seed = seed(self.pieces.measure, *state, self._picks(0)).compile()
         self.value_type, self.cotangent_types = jax.tree.map(_type_of, self._seed.out_info)
         compiled = [self._seed]
         if has_steps:
@@ -205,8 +205,14 @@ def _with_kept(step: Program, shared: Arrays, carry: Arrays, x: PyTree) -> Array
     return [*following, *kept, digest(jax.lax.optimization_barrier(list(kept)))]
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def _seed(
-    live: list[int], is_vector: bool, measure: Program, shared: Arrays, carry: Arrays, picks: PyTree
+    live: tuple[int, ...],
+    is_vector: bool,
+    measure: Program,
+    shared: Arrays,
+    carry: Arrays,
+    picks: PyTree,
 ) -> tuple[jax.Array, Sparse]:
     state = [*shared, *carry]
     point = {i: state[i] for i in live}

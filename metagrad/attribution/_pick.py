@@ -1,0 +1,98 @@
+"""Draw a varied selection from scored rows."""
+
+import collections
+from collections.abc import Iterable
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from metagrad._checks import require_positive, whole_number
+
+# A text's MinHash signature (Broder 1997) is of its runs of five bytes, and is looked up by bands.
+_RUN, _HASHES, _BAND = 5, 32, 4
+_ALIKE = 0.6  # the share of their runs that near-copies have in common
+_MOST_COMPARED = 16  # for each band, so that the time stays linear in the rows
+_FACTORS = np.random.default_rng(0).integers(2**63, size=(_HASHES, 1), dtype=np.uint64) * 2 + 1
+
+
+def pick(
+    scores: ArrayLike,
+    keep: float,
+    *,
+    texts: Iterable[str] | None = None,
+    examples: Iterable[str] = (),
+    temperature: float = 1.0,
+    seed: int = 0,
+) -> np.ndarray:
+    """The numbers, in order, of the share `keep` of some rows. Low scores are favoured.
+
+    A score tells what one row would do alone. The very best rows all mend the same fault, and
+    together may do worse than random ones. So a row is drawn with odds of `exp(-z / temperature)`,
+    where z is the normal quantile of its rank.
+
+    Args:
+        scores: From `candidates`. A row whose score is NaN is never taken.
+        keep: The share to keep, above 0 and at most 1.
+        texts: Each row's text, which is read once. Near-copies then count as one row, and further
+            ones are taken only when nothing else is left.
+        examples: Other texts. What most of them share, such as an instruction, makes no copy.
+        temperature: 0 takes the lowest scores, and a large one is a random draw.
+        seed: For the draw.
+
+    >>> texts = ["Where is my new card?", "Where is my new card??", "Close my account", "Hello"]
+    >>> pick([-3.0, -2.0, -1.0, 0.0], 0.5, texts=texts, temperature=0).tolist()
+    [0, 2]
+    """
+    from scipy import stats
+
+    scores = np.asarray(scores, float)
+    require_positive(keep, "keep")
+    require_positive(temperature, "temperature", or_zero=True)
+    if keep > 1:
+        raise ValueError(f"`keep={keep}` is more than all. Pass a share such as 0.5.")
+    if scores.ndim != 1:
+        raise ValueError(f"`scores` has the shape {scores.shape}. Pass one number for each row.")
+    ranked = np.argsort(scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
+    is_copy = np.zeros(len(scores), bool)
+    if texts is not None:
+        signatures = _signatures(texts, _usual_runs(list(examples)))
+        if len(signatures) != len(scores):
+            raise ValueError(f"There are {len(scores)} scores but {len(signatures)} `texts`.")
+        is_copy[ranked] = _repeats_an_earlier(signatures[ranked])
+    quantiles = stats.norm.ppf(stats.rankdata(scores[ranked]) / (len(ranked) + 1))
+    noise = np.random.default_rng(whole_number(seed, "seed")).gumbel(size=len(ranked))
+    order = np.lexsort((quantiles - temperature * noise, is_copy[ranked]))
+    return np.sort(ranked[order[: max(1, round(keep * len(scores)))]])
+
+
+def _runs(text: str) -> np.ndarray:
+    spelled = " ".join(text.casefold().split()).encode().ljust(_RUN)
+    windows = np.lib.stride_tricks.sliding_window_view(np.frombuffer(spelled, np.uint8), _RUN)
+    return windows @ (256 ** np.arange(_RUN, dtype=np.uint64))
+
+
+def _usual_runs(texts: list[str]) -> np.ndarray:
+    counts = collections.Counter(run for text in texts for run in set(_runs(text).tolist()))
+    return np.array([run for run, n in counts.items() if n > max(2, len(texts) / 2)], np.uint64)
+
+
+def _signatures(texts: Iterable[str], usual: np.ndarray) -> np.ndarray:
+    found, usual = bytearray(), np.append(np.sort(usual), np.uint64(2**63))
+    for text in texts:
+        runs = _runs(text)
+        own = runs[usual[np.searchsorted(usual, runs)] != runs]
+        hashes = (own if len(own) else runs) * _FACTORS
+        hashes = (hashes ^ hashes >> 32) * _FACTORS
+        found += (hashes.min(1) >> 24).astype(np.uint16).tobytes()
+    return np.frombuffer(found, np.uint16).reshape(-1, _HASHES)
+
+
+def _repeats_an_earlier(signatures: np.ndarray) -> np.ndarray:
+    found = np.zeros(len(signatures), bool)
+    for band in np.ascontiguousarray(signatures).view(f"u{2 * _BAND}").T:
+        order = np.argsort(band, kind="stable")
+        for gap in range(1, _MOST_COMPARED + 1):
+            places = np.flatnonzero((band[order[gap:]] == band[order[:-gap]]) & ~found[order[gap:]])
+            earlier, later = order[places], order[places + gap]
+            found[later] = (signatures[earlier] == signatures[later]).mean(1) >= _ALIKE
+    return found

@@ -1,0 +1,46 @@
+import numpy as np
+import pytest
+
+from metagrad.attribution import pick
+
+rng = np.random.default_rng(0)
+WORDS = ["".join(rng.choice(list("abcdefghijklmnop"), 5)) for _ in range(500)]
+
+
+def sentence(words=15):
+    return " ".join(rng.choice(WORDS, words))
+
+
+def test_near_copies_of_the_best_row_count_as_one():
+    good = sentence()
+    copies = [f"{good.upper() if n % 2 else good}  {word}" for n, word in enumerate(WORDS[:300])]
+    texts, scores = copies + [sentence() for _ in range(700)], np.arange(1000.0)
+    assert pick(scores, 0.1, temperature=0).tolist() == list(range(100))
+    assert pick(scores, 0.1, texts=iter(texts), temperature=0).tolist() == [0, *range(300, 399)]
+    assert (pick(scores, 0.1, texts=texts) < 300).sum() <= 1
+    assert len(pick(scores, 0.9, texts=texts)) == 900
+
+
+def test_an_instruction_that_the_examples_share_makes_no_copy():
+    instruction = sentence(60)
+    templated = [f"{instruction} {sentence(5)}" for _ in range(60)]
+    texts, scores = templated[:50] + [sentence() for _ in range(50)], np.arange(100.0)
+    assert pick(scores, 0.5, texts=texts, temperature=0).max() > 90
+    assert pick(scores, 0.5, texts=texts, examples=templated[50:], temperature=0).max() == 49
+
+
+def test_the_odds_are_those_of_the_rank():
+    from scipy import stats
+
+    odds = np.exp(-stats.norm.ppf(np.array([2, 1, 3]) / 4) / 2)
+    drawn = [pick([0, -9e9, 1, np.nan], 0.25, temperature=2, seed=n)[0] for n in range(1000)]
+    assert np.bincount(drawn, minlength=4) / 1000 == pytest.approx(
+        [*odds / odds.sum(), 0], abs=0.04
+    )
+    assert pick([np.nan, 1.0, np.nan], 1, texts=["", "", "é"]).tolist() == [1]
+
+
+@pytest.mark.parametrize("given", [{"keep": 2}, {"temperature": -1}, {"texts": ["a"]}])
+def test_a_bad_argument_is_named(given):
+    with pytest.raises(ValueError, match=f"`{min(given)}"):
+        pick([1.0, 2.0], **{"keep": 0.5} | given)

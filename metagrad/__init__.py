@@ -13,6 +13,7 @@ from metagrad import (
     optim,
     plot,
     solvers,
+    truncated,
 )
 from metagrad._core.implicit.minimum import implicit
 from metagrad._core.implicit.roots import fixed_point, root
@@ -66,6 +67,7 @@ __all__ = [
     "settings_of",
     "solvers",
     "stream",
+    "truncated",
     "tune",
     "unroll",
 ]

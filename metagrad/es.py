@@ -6,7 +6,7 @@ with standard normal `z`. They never differentiate `f`, so it may be chaotic or 
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -17,7 +17,8 @@ from jax.typing import ArrayLike
 from optax import tree
 
 from metagrad._checks import PyTree, real_scalar, require_function, require_positive, whole_number
-from metagrad._core.loop.segments import SegmentFn, call_reset, call_segment
+from metagrad._core.loop import segments as shared
+from metagrad._core.loop.segments import Kind, Population, ResetFn, SegmentFn
 from metagrad._core.state import Record
 from metagrad._core.tasks.map_tasks import map_tasks
 from metagrad._trees import combine, partition_real
@@ -91,7 +92,7 @@ class Particles(Record):
     age: jax.Array
 
 
-class Persistent:
+class Persistent(Population):
     """Persistent evolution strategies (Vicol et al. 2021, arXiv 2112.13835).
 
     Each call runs every particle for one segment of an episode under a fresh perturbation, and
@@ -100,10 +101,11 @@ class Persistent:
 
     Args:
         reset: `reset(meta, key) -> inner` starts an episode. What it takes from `meta`, such as
-            initial parameters, gets its gradient too.
-        segment: `segment(meta, inner, key) -> (inner, loss)` runs a few inner steps.
+            initial parameters, gets its gradient too. A list has one for each kind of task.
+        segment: `segment(meta, inner, key) -> (inner, loss)` runs a few inner steps. `loss` is a
+            scalar or a `Loss`. A list has one for each kind of task.
         segments: The number of segments in an episode.
-        pairs: The number of antithetic pairs. The two of a pair get the same keys.
+        pairs: The number of antithetic pairs of each kind. The two of a pair get the same keys.
         sigma: The standard deviation of each entry's perturbation. It may be traced.
         stagger: Spread the pairs evenly over the episode, so that every call sees early and late
             segments alike. `init` then runs one episode to put them there.
@@ -122,8 +124,8 @@ class Persistent:
 
     def __init__(
         self,
-        reset: Callable[[PyTree, jax.Array], PyTree],
-        segment: SegmentFn,
+        reset: ResetFn | Sequence[ResetFn],
+        segment: SegmentFn | Sequence[SegmentFn],
         *,
         segments: int,
         pairs: int,
@@ -132,53 +134,27 @@ class Persistent:
         chunk: int | Literal["auto"] = "auto",
         mesh: Mesh | None = None,
     ) -> None:
-        require_function(reset, "reset", "reset(meta, key) -> inner")
-        require_function(segment, "segment", "segment(meta, inner, key) -> (inner, scalar)")
-        self._reset = functools.partial(call_reset, reset)
-        self._segment = functools.partial(call_segment, segment)
-        self._segments = whole_number(segments, "segments", least=1)
-        self._stagger = stagger
+        super().__init__(reset, segment, segments, stagger)
         self._swarm = _Swarm(pairs, sigma, chunk, mesh)
 
-    def init(self, meta: PyTree, key: jax.Array) -> Particles:
-        """Return the particles for the first call."""
-        pairs, segments = self._swarm.pairs, self._segments
-        real, _ = partition_real(meta, "meta")
-        particles = Particles(
-            inner=self._swarm.map(self._reset, meta, *self._swarm.keys(key)),
+    def _fresh(self, kind: Kind, meta: PyTree, key: jax.Array) -> Particles:
+        pairs, (real, _) = self._swarm.pairs, partition_real(meta, "meta")
+        return Particles(
+            inner=self._swarm.map(kind.reset, meta, *self._swarm.keys(key)),
             score=jax.tree.map(lambda x: jnp.zeros((pairs, *x.shape), _wide(x)), real),
             age=jnp.zeros(pairs, jnp.int32),
         )
-        if not self._stagger:
-            return particles
-        # Each pair meets a reset during the warm-up, and so ends it at its own true age.
-        ages = [(pair * segments // pairs + 1) % segments for pair in range(pairs)]
-        return lax.scan(
-            lambda particles, key: (self(meta, particles, key)[1], None),
-            particles.replace(age=jnp.array(ages, jnp.int32)),
-            jax.random.split(jax.random.fold_in(key, 1), segments - 1),
-        )[0]
 
-    def __call__(
-        self, meta: PyTree, particles: Particles, key: jax.Array
-    ) -> tuple[jax.Array, Particles]:
-        """Run one segment. Return its mean loss, whose `jax.grad` is the estimate, and particles.
-
-        Pass a new `key` at every call.
-        """
-        swarm = self._swarm
+    def _advance(self, kind: Kind, meta: PyTree, carried: Any, *args: Any) -> tuple[Any, Particles]:
+        swarm, particles = self._swarm, carried
         real, _ = partition_real(meta, "meta")
         self._require_particles(particles, real)
-        noise_keys, reset_keys, segment_keys = swarm.keys(key, 3)
+        noise_keys, reset_keys, segment_keys = swarm.keys(args[0], 3)
         starting = particles.age == 0
-
-        def restart() -> PyTree:
-            fresh = swarm.map(self._reset, meta, noise_keys, reset_keys)
-            return jax.vmap(tree.where)(jnp.tile(starting, 2), fresh, particles.inner)
-
-        inner = lax.cond(starting.any(), restart, lambda: particles.inner)
-        inner, values = swarm.map(
-            lambda perturbed, key, inner: self._segment(perturbed, inner, key),
+        fresh = functools.partial(swarm.map, kind.reset, meta, noise_keys, reset_keys)
+        inner = shared.restarted(jnp.tile(starting, 2), fresh, particles.inner)
+        inner, losses = swarm.map(
+            lambda perturbed, key, inner: kind.segment(perturbed, inner, key),
             *(meta, noise_keys, segment_keys, inner),
         )
         earlier = jax.vmap(tree.where)(starting, tree.zeros_like(particles.score), particles.score)
@@ -186,8 +162,9 @@ class Persistent:
         shift, age = _shift(real), particles.age + 1
         overlaps = jax.vmap(lambda row: dot(row, shift))(score)
         spread = dot(shift, shift) / jnp.square(swarm.sigma)
-        value = _reweighted_mean(values, overlaps, age * spread)
-        return value, Particles(inner, score, age % self._segments)
+        value = _reweighted_mean(shared.value_of(losses), overlaps, age * spread)
+        loss = shared.with_value(shared.mean_of(losses), value)
+        return loss, Particles(inner, score, age % self._length)
 
     def _require_particles(self, particles: Any, real: PyTree) -> None:
         if not isinstance(particles, Particles):
@@ -216,13 +193,7 @@ class _Swarm:
         self._chunk, self._mesh = chunk, mesh
 
     def keys(self, key: jax.Array, uses: int = 2) -> jax.Array:
-        try:
-            return jax.random.split(key, (uses, self.pairs))
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"`key` must be a single PRNG key, but it is {key!r}. Pass `jax.random.key(seed)`; "
-                "in a Learner, give `init` a `key` and pass `ctx.key`."
-            ) from error
+        return shared.split_key(key, (uses, self.pairs))
 
     def score(self, key: jax.Array, real: PyTree) -> PyTree:
         """The gradient of a perturbation's log-density with respect to its centre."""

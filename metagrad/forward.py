@@ -4,7 +4,7 @@ For one gradient of a whole run in constant memory, use `jax.jacfwd` on `unroll`
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.flatten_util import ravel_pytree
 
-from metagrad._checks import PyTree, require_function
-from metagrad._core.loop.segments import SegmentFn, call_reset, call_segment
+from metagrad._checks import PyTree, require_positive
+from metagrad._core.loop.segments import Kind, ResetFn, Segmented, SegmentFn, value_of, with_value
 from metagrad._core.state import Record
 from metagrad._rules.exact import trace_exact
 from metagrad._rules.known_gradient import with_gradient
@@ -40,7 +40,7 @@ class Run(Record):
     tangent: PyTree
 
 
-class Online:
+class Online(Segmented[Run]):
     """Real-time hyperparameter optimization (Franceschi et al. 2017, arXiv 1703.01785).
 
     The derivative of the inner state with respect to `meta` rides along with the run, so each
@@ -51,7 +51,10 @@ class Online:
     Args:
         reset: `reset(meta, *args) -> inner` starts the run.
         segment: `segment(meta, inner, *args) -> (inner, loss)` runs a few inner steps. The
-            functions that suit `es.Persistent` work here too, with a key as the one argument.
+            functions that suit `es.Persistent` work here too, with a key as the one argument. So
+            do a `Loss` for `loss`, and lists with a function for each kind of task.
+        discount: Multiply the derivative that is carried by this before each segment. Below 1, the
+            gradient forgets old segments, and does not grow without bound in a long run.
 
     >>> online = Online(lambda rate: 1.0, lambda rate, x: (rate * x, rate * x))
     >>> run = online.init(2.0)
@@ -61,32 +64,45 @@ class Online:
     12.0
     """
 
-    def __init__(self, reset: Callable[..., PyTree], segment: SegmentFn) -> None:
-        require_function(reset, "reset", "reset(meta) -> inner")
-        require_function(segment, "segment", "segment(meta, inner) -> (inner, scalar)")
-        self._reset = reset
-        self._segment = segment
+    def __init__(
+        self,
+        reset: ResetFn | Sequence[ResetFn],
+        segment: SegmentFn | Sequence[SegmentFn],
+        *,
+        discount: float = 1.0,
+    ) -> None:
+        super().__init__(reset, segment)
+        require_positive(discount, "discount", or_zero=True)
+        if discount > 1:
+            raise ValueError(f"`discount` is {discount}. Pass a number from 0 to 1.")
+        self._discount = discount
 
-    def init(self, meta: PyTree, *args: Any) -> Run:
-        """Start a run with `reset(meta, *args)`."""
-        flat, rebuild = _flatten(meta)
+    def init(self, meta: PyTree, *args: Any) -> Any:
+        """Start a `Run` with `reset(meta, *args)`."""
+        return self._starts(meta, *args)
 
-        def start(flat: jax.Array, _: None) -> PyTree:
-            return call_reset(self._reset, rebuild(flat), *args)
-
-        return Run(*_push(start, flat, None, None))
-
-    def __call__(self, meta: PyTree, run: Run, *args: Any) -> tuple[jax.Array, Run]:
+    def __call__(self, meta: PyTree, run: Any, *args: Any) -> tuple[Any, Any]:
         """Run one segment. Return its loss, whose `jax.grad` spans the whole run, and the run."""
+        return self._segments(meta, run, *args)
+
+    def _start(self, kind: Kind, meta: PyTree, *args: Any) -> Run:
         flat, rebuild = _flatten(meta)
-        _require_run(run, flat.size)
-        floats, discrete = partition(run.inner, is_inexact)
+        return Run(*_push(lambda flat, _: kind.reset(rebuild(flat), *args), flat, None, None))
+
+    def _advance(self, kind: Kind, meta: PyTree, carried: Any, *args: Any) -> tuple[Any, Run]:
+        flat, rebuild = _flatten(meta)
+        _require_run(carried, flat.size)
+        floats, discrete = partition(carried.inner, is_inexact)
 
         def advance(flat: jax.Array, floats: PyTree) -> PyTree:
-            return call_segment(self._segment, rebuild(flat), combine(floats, discrete), *args)
+            return kind.segment(rebuild(flat), combine(floats, discrete), *args)
 
-        (inner, value), (tangent, gradient) = _push(advance, flat, floats, run.tangent)
-        return with_gradient(value, flat, gradient), Run(inner, tangent)
+        tangent = carried.tangent
+        if self._discount != 1:
+            tangent = jax.tree.map(lambda rows: self._discount * rows, tangent)
+        (inner, loss), (tangent, slopes) = _push(advance, flat, floats, tangent)
+        value = with_gradient(value_of(loss), flat, value_of(slopes))
+        return with_value(loss, value), Run(inner, tangent)
 
 
 def _flatten(meta: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:

@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from metagrad._checks import PyTree, describe, path_name
+from metagrad._checks import PyTree, describe, path_name, require_function
 from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.stacks import Packing
 from metagrad._rules.lbfgs import with_first_scale_differentiated
@@ -21,6 +21,7 @@ from metagrad.config import is_outlining
 __all__ = [
     "asgd",
     "exponential",
+    "gated",
     "interpolated",
     "rprop",
     "safe",
@@ -93,6 +94,27 @@ def _require_optimizer(optimizer: Any) -> None:
     )
 
 
+def gated(
+    make: Callable[..., optax.GradientTransformation], **defaults: Any
+) -> optax.GradientTransformationExtraArgs:
+    """The optimizer `make(**defaults)`, any of whose settings each step may replace.
+
+    Pass them to `Learner.step`, or to `update`. They must leave the state's structure as it is.
+
+    >>> sgd = gated(optax.sgd, learning_rate=0.1, momentum=0.9)
+    >>> float(sgd.update(2.0, sgd.init(0.0), learning_rate=0.25)[0])
+    -0.5
+    """
+    require_function(make, "make", "gated(optax.sgd, learning_rate=0.1)")
+    _require_optimizer(make(**defaults))
+
+    def update(updates: PyTree, state: PyTree, params: PyTree = None, **extra: Any) -> Any:
+        settings = {name: extra.pop(name, default) for name, default in defaults.items()}
+        return with_any_arguments(make(**settings))(updates, state, params, **extra)
+
+    return optax.GradientTransformationExtraArgs(make(**defaults).init, update)
+
+
 def smooth(
     learning_rate: optax.ScalarOrSchedule, *, weight_decay: float = 0.0, mask: Any = None
 ) -> optax.GradientTransformation:
@@ -149,7 +171,8 @@ def scale_by_rates(rates: PyTree | Callable[[jax.Array], PyTree]) -> optax.Gradi
 
     Args:
         rates: A prefix tree of the parameters whose leaves broadcast to theirs, or a function
-            from the number of finished updates to such a tree.
+            from the number of finished updates to such a tree. The rates of frozen leaves may be
+            None, or left out of a dict.
 
     >>> sgd = scale_by_rates({"body": 0.0, "head": 0.5})
     >>> grads = {"body": {"w": jnp.ones(2)}, "head": {"w": jnp.ones(2)}}
@@ -168,7 +191,7 @@ def scale_by_rates(rates: PyTree | Callable[[jax.Array], PyTree]) -> optax.Gradi
 
 def _descend(rates: PyTree, grads: PyTree) -> PyTree:
     try:
-        spread = jax.tree.map(lambda rate, group: jax.tree.map(lambda _: rate, group), rates, grads)
+        spread = _spread(rates, grads)
     except ValueError as error:
         raise ValueError(
             f"`rates` is not a prefix tree of the parameters: it is {jax.tree.structure(rates)} "
@@ -186,6 +209,19 @@ def _descend(rates: PyTree, grads: PyTree) -> PyTree:
             ) from error
 
     return jax.tree.map_with_path(scale, grads, spread)
+
+
+def _spread(rates: PyTree, grads: PyTree) -> PyTree:
+    """A rate for each gradient. A frozen leaf has None for a gradient."""
+    if not jax.tree.leaves(grads):
+        return grads
+    if rates is None:
+        raise ValueError("A leaf that learns has no rate.")
+    if jax.tree_util.all_leaves([rates]):
+        return jax.tree.map(lambda _: rates, grads)
+    if type(rates) is type(grads) is dict:
+        rates = dict.fromkeys(grads) | rates
+    return jax.tree.map(_spread, rates, grads, is_leaf=lambda node: node is not rates)
 
 
 def asgd(

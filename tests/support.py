@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from metagrad._cpu import tuning
+from metagrad._jaxpr.notes import noting
 from metagrad._rules.exact import trace_exact
 
 
@@ -51,6 +52,16 @@ def python_loop(step, state, batches):
 def tuned(fn):
     """`fn` with the rewrites that a loss gets."""
     return lambda *args: tuning.tuned(lambda program: program(*args), trace_exact(fn, *args))
+
+
+def with_notes(fn):
+    """`fn`, whose programs have the labels that `plan` reads."""
+
+    def run(*args):
+        with noting(True):
+            return fn(*args)
+
+    return run
 
 
 def temp_bytes(fn, *args):

@@ -15,11 +15,12 @@ from metagrad._cpu.loops import Room
 from metagrad._drivers.fit import blocks
 from metagrad._jaxpr import memory
 from metagrad._jaxpr.notes import noted, read_notes
-from tests.support import assert_close, python_loop
+from tests.support import assert_close, python_loop, with_notes
 
 on_each = pytest.mark.parametrize("platform", ["cuda", "tpu"])
 
 
+@with_notes
 def lowered(fn, platform, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,))
 

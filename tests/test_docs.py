@@ -89,7 +89,7 @@ def test_no_block_escapes_the_tests(page):
         for command in re.split(r"&&|\n", code) if kind == "sh" else []:
             match shlex.split(command, comments=True):
                 case ["python", "-m", "metagrad", *flags]:
-                    main._parser().parse_args(flags)
+                    main._parser(flags).parse_args(flags)
                 case ["python", "-m", module, *_]:
                     assert f"python -m {module} " in ci
                 case ["pip", "install", *_, target]:

@@ -9,6 +9,7 @@ import collections
 import dataclasses
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -104,9 +105,15 @@ def pool(bank: Bank, seed: int) -> Results:
         direction = learned(jax.grad(guiding_loss)(model))
         return in_order(np.concatenate([each(model, direction, batch) for batch in batches]))
 
+    def with_pick(scores: Any, temperature: float) -> Any:
+        draw: Any = {"texts": rows.text, "alike": own_losses} if temperature else {}
+        kept = attribution.pick(scores, 0.1, temperature=temperature, seed=seed, **draw)
+        return job.with_texts(texts + rows[kept]).train(jnp.ones(len(texts) + len(kept)))
+
     training = job.train, guiding_loss, len(texts)
     model, to_train = timed(lambda: job.train(jnp.ones(len(texts))))
-    ours, seconds = timed(lambda: in_order(attribution.candidates(*training, job.added, batches)))
+    found, seconds = timed(lambda: attribution.candidates(*training, job.added, batches))
+    ours, own_losses = map(in_order, found)
     cosines, for_cosines = timed(by_cosine)
     losses, for_losses = timed(lambda: job.losses(model, encoded))
     methods = {
@@ -116,19 +123,15 @@ def pool(bank: Bank, seed: int) -> Results:
         "lowest loss": (losses, to_train + for_losses, 0),
         "gradients' cosine": (cosines, to_train + for_cosines, 0),
         "gradients' cosine, drawn by `pick`": (cosines, to_train + for_cosines, 1),
-        "metagrad at temperature 0": (ours, seconds, 0),
     }
     yield "no row of the pool", 0, job.losses(model, test).mean(), np.nan
     for name, (scores, seconds, temperature) in methods.items():
-        copies = rows.text if name.startswith("metagrad") else None
-        kept = attribution.pick(scores, 0.1, texts=copies, temperature=temperature, seed=seed)
-        again = job.with_texts(texts + rows[kept])
-        yield (
-            name,
-            seconds,
-            job.losses(again.train(jnp.ones(len(again.texts))), test).mean(),
-            np.nan,
-        )
+        params, to_judge = timed(functools.partial(with_pick, scores, temperature))
+        if name == "metagrad":  # as the command does, on the guiding rows
+            easy = np.where(own_losses <= np.median(own_losses), scores, np.nan)
+            other, to_try = timed(functools.partial(with_pick, easy, temperature))
+            params, seconds = min(params, other, key=guiding_loss), seconds + to_judge + to_try
+        yield name, seconds, job.losses(params, test).mean(), np.nan
 
 
 def row_losses(head: jax.Array, rows: Any, ctx: Any = None) -> jax.Array:
@@ -210,9 +213,11 @@ def steps(bank: Bank, seed: int) -> Results:
     given = train, lambda w: row_losses(w, guide).mean(), 500, row_losses, [[x[rest] for x in rows]]
     yield "random", 0, *judged(bank, rows, np.r_[first, rest[:500]], seed)
     for at in [0], [STEPS // 3], [2 * STEPS // 3], [STEPS - 1], list(range(0, STEPS, STEPS // 5)):
-        scores, seconds = timed(functools.partial(attribution.candidates, *given, steps=at))
+        (scores, own), seconds = timed(functools.partial(attribution.candidates, *given, steps=at))
         for temperature in (0, 0.5, 1, 2) if at == [STEPS // 3] else (1,):
-            kept = rest[attribution.pick(scores, 0.1, temperature=temperature, seed=seed)]
+            kept = rest[
+                attribution.pick(scores, 0.1, alike=own, temperature=temperature, seed=seed)
+            ]
             found = judged(bank, rows, np.r_[first, kept], seed)
             yield f"steps {at}, temperature {temperature}", seconds, *found
 
@@ -267,6 +272,7 @@ def main() -> None:
         for seed in args.seeds:
             for name, *figures in parts[what](bank, seed):
                 table[name].append(figures)
+                print(f"Seed {seed}, {name}: {figures[1]:.3f}", file=sys.stderr)
         print(f"\n| {what} | loss | by seed | accuracy | seconds |\n|---|--:|---|--:|--:|")
         for name, rows in table.items():
             seconds, loss, accuracy = np.mean(rows, 0)

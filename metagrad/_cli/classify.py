@@ -13,6 +13,7 @@ from chex import ArrayTree
 
 import metagrad as mg
 from metagrad import data, fewshot, plot
+from metagrad._cli import backbone as on_features
 from metagrad._cli import networks, recipes, results
 from metagrad._cli.recipes import Recipe
 from metagrad._cli.training import Experiment, Run, best_step, meta_train
@@ -41,17 +42,31 @@ def omniglot(recipe: Recipe, run: Run, problem: Problem, *, folder: Path | None)
 
 
 def images(
-    recipe: Recipe, run: Run, problem: Problem, *, folder: Path, size: int, depth: int | None
+    recipe: Recipe,
+    run: Run,
+    problem: Problem,
+    *,
+    folder: Path,
+    size: int,
+    depth: int | None,
+    backbone: str | None,
 ) -> str:
     """The same for a user's images. A fifth of the classes are for the test."""
-    classes = data.images(folder, size=size, depth=depth)
+    frozen = None if backbone is None else on_features.load(backbone, run.out)
+    classes = data.images(folder, size=size, depth=depth, backbone=frozen, progress=bool(frozen))
+    validates = problem.validate or bool(frozen)
     test = max(problem.ways, len(classes) // 5)
-    if len(classes) < (needed := problem.ways + test * (1 + problem.validate)):
+    if len(classes) < (needed := problem.ways + test * (1 + validates)):
         raise ValueError(
             f"{folder} has {len(classes)} classes, but {problem.ways}-way episodes need {needed}, "
             "since held-out classes are never trained on. Lower --ways, or add classes."
         )
-    splits = data.split(classes, test=test, validation=test * problem.validate)
+    splits = data.split(classes, test=test, validation=test * validates)
+    if frozen and backbone:
+        chosen = dataclasses.asdict(problem) | {"queries": problem.queries or problem.shots}
+        chosen |= {"command": "images", "network": "backbone", "weights": frozen.checksum}
+        name = str(Path(backbone).resolve()) if Path(backbone).is_dir() else backbone
+        return on_features.train(recipe, run, splits, name, chosen)
     checksum = zlib.crc32(np.asarray(classes.examples).data)
     settings = {"command": "images", "pixels": checksum}
     saved = mg.settings_of(run.out)
@@ -130,7 +145,7 @@ def _classify(
 
 def init(network: str, method: str, image: tuple[int, ...], ways: int, key: jax.Array) -> ArrayTree:
     """A classifier's first parameters."""
-    outputs = _EMBEDDING if method == "protonet" else ways
+    outputs = _EMBEDDING if method in recipes.ON_EMBEDDINGS else ways
     if network == "conv":
         return networks.init_layers(key, [image[-1], 64, 64, 64, 64, outputs], window=(3, 3))
     return networks.init_layers(key, [int(np.prod(image)), 256, 128, 64, 64, outputs], draw=_SMALL)

@@ -11,7 +11,17 @@ from typing import Any
 import jax
 
 import metagrad as mg
-from metagrad._cli import attribute, classify, mix, predict, pretrained, recipes, select, sinusoid
+from metagrad._cli import (
+    attribute,
+    backbone,
+    classify,
+    mix,
+    predict,
+    pretrained,
+    recipes,
+    select,
+    sinusoid,
+)
 from metagrad._cli.out import require_local, require_own
 from metagrad._cli.training import Run
 
@@ -26,7 +36,8 @@ _ON_TEXT: dict[str, Any] = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command that `argv` names, and return the exit status."""
-    flags = vars(_parser().parse_args(argv))
+    argv = sys.argv[1:] if argv is None else argv
+    flags = vars(_parser(argv).parse_args(argv))
     command = flags.pop("command")
     unsupported = (TypeError,) if command in _ON_TEXT else ()  # an operation of the user's model
     try:
@@ -34,6 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             for line in predict.predict(**flags):
                 print(line)
             return 0
+        if command not in _ON_TEXT:
+            _fill_in(command, flags)
         out = flags["out"] = require_local(flags["out"] or _default_out(command, flags), "--out")
         require_own(out, command)
         if command in _ON_TEXT:
@@ -52,6 +65,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _fill_in(command: str, flags: dict[str, Any]) -> None:
+    """The defaults that depend on --backbone."""
+    defaults: dict[str, Any] = {"method": "maml"}
+    if command != "sinusoid":
+        defaults["network"] = "fc" if command == "omniglot" else "conv"
+    if flags.get("backbone"):
+        defaults = {"method": next(iter(backbone.RECIPES)), "network": "backbone"}
+        names = "network", "size", "inner_steps", "test_steps", "inner_rate"
+        if given := [name.replace("_", "-") for name in names if flags[name] is not None]:
+            raise ValueError(f"--{given[0]} has no meaning with --backbone. Leave it out.")
+        if flags["method"] not in (None, *backbone.RECIPES):
+            raise ValueError(f"With --backbone, --method is {' or '.join(backbone.RECIPES)}.")
+    defaults |= {"size": 28} if command == "images" else {}
+    flags |= {name: value for name, value in defaults.items() if flags[name] is None}
+
+
 def _run(command: str, flags: dict[str, Any]) -> str:
     def take(record: type[Any]) -> Any:
         return record(**{field.name: flags.pop(field.name) for field in dataclasses.fields(record)})
@@ -59,7 +88,7 @@ def _run(command: str, flags: dict[str, Any]) -> str:
     if command == "sinusoid":
         return sinusoid.regress(recipes.from_flags(recipes.REGRESSION, flags), take(Run), **flags)
     defaults = recipes.for_classes(flags["network"], mg.settings_of(flags["out"]))
-    recipe = recipes.from_flags(defaults, flags)
+    recipe = recipes.from_flags(backbone.RECIPES if flags.get("backbone") else defaults, flags)
     run = classify.omniglot if command == "omniglot" else classify.images
     return run(recipe, take(Run), take(classify.Problem), **flags)
 
@@ -77,7 +106,7 @@ def _default_out(command: str, flags: dict[str, Any]) -> Path:
     return Path("runs", "-".join(filter(None, parts)))
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(argv: Sequence[str] = ()) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m metagrad",
         description="Meta-train a few-shot model, or attribute and choose a pretrained one's data.",
@@ -98,13 +127,18 @@ def _parser() -> argparse.ArgumentParser:
 
     flag = add("images", "Classify new classes of your own images from a few examples of each.")
     flag("folder", type=Path, help="a folder, zip or tar archive with a sub-folder per class")
-    _number(flag, "--size", 1, 28, "the side that images are scaled to")
+    frozen = "a Hugging Face vision model, such as facebook/dinov2-small; use one for photographs"
+    flag("--backbone", metavar="NAME_OR_FOLDER", help=frozen)
+    _number(flag, "--size", 1, None, "the side that images are scaled to (28)")
     levels = "how many levels of folders name a class, if there are several"
     _number(flag, "--depth", 1, None, levels)
     _add_classifying(flag, "conv", 1000)
 
-    flag = add("predict", "Classify images with a trained run, from a few examples of each class.")
-    flag("run_dir", type=Path, metavar="RUN_DIR", help="the --out of `images` or `omniglot`")
+    flag = add("predict", "Classify images from a few examples of each class.")
+    flag("--backbone", metavar="NAME_OR_FOLDER", help="a vision model, in place of RUN_DIR")
+    # argparse cannot leave out the first of two positional arguments that lie apart.
+    if not any(word.startswith("--b") for word in argv):
+        flag("run_dir", type=Path, metavar="RUN_DIR", help="the --out of `images` or `omniglot`")
     where = "a folder or archive with a sub-folder of examples per class"
     flag("--support", type=Path, required=True, metavar="FOLDER", help=where)
     flag("images", type=Path, nargs="+", metavar="IMAGE", help="the images to classify")
@@ -163,8 +197,7 @@ def _add_finetuning(flag: Callable[..., Any]) -> None:
 
 
 def _add_classifying(flag: Callable[..., Any], network: str, episodes: int) -> None:
-    kinds = "fully connected or convolutional (%(default)s)"
-    flag("--network", choices=list(classify.STEPS), default=network, help=kinds)
+    flag("--network", choices=list(classify.STEPS), help=f"dense or convolutional ({network})")
     _number(flag, "--ways", 2, 5, "classes per task")
     _number(flag, "--shots", 1, 1, "support images per class")
     _number(flag, "--queries", 1, None, "query images per class (as many as --shots)")
@@ -178,7 +211,7 @@ def _add_classifying(flag: Callable[..., Any], network: str, episodes: int) -> N
 
 
 def _add_common(flag: Callable[..., Any], methods: Any, steps: object, episodes: int) -> None:
-    flag("--method", choices=list(methods), default="maml", help="(%(default)s)")
+    flag("--method", choices=list(methods), help="(maml, or ridge with --backbone)")
     _number(flag, "--steps", 1, None, f"meta-training steps ({steps})")
     _number(flag, "--seed", 0, 0, "random seed")
     where = "where to save the run and its results; a run found there is resumed (in runs/)"

@@ -45,7 +45,7 @@ def mix(
 
     def drawn(mixture: attribution.Mixture, what: str) -> np.ndarray:
         numbers = mixture.sample(sources, len(usable), seed=options["seed"])
-        return goal.losses_after(texts[usable[numbers]], f"rows drawn by {what} shares")
+        return goal.losses(goal.trained_on(texts[usable[numbers]], f"rows drawn by {what} shares"))
 
     equal = dataclasses.replace(found, shares=dict.fromkeys(found.shares, 1.0))
     losses = {

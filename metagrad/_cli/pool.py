@@ -86,35 +86,49 @@ def select(
     goal = Target(job, wanted, target)
     size = pool.characters / sum(map(len, texts.text))
     judged = min(keep, _MOST_JUDGED / pool.rows) * size
-    pretrained.expect(job, 8 + 2 * judged + size / job.settings["epochs"])
+    pretrained.expect(job, 9 + 3 * judged + size / job.settings["epochs"])
 
-    scores = _scores(job, goal, pool, saving | {"directory": out / "pool"})
-    pretrained.say("Looking for near-copies.")
-    spelled = (text for _, part in pool for text in part.text)
+    scores, own_losses = _scores(job, goal, pool, saving | {"directory": out / "pool"})
+
+    def added(numbers: np.ndarray, what: str) -> Any:
+        some = np.sort(goal.rng.choice(numbers, min(count, _MOST_JUDGED), replace=False))
+        joined = functools.reduce(operator.add, pool.among(some), texts)
+        return goal.trained_on(joined, f"--train with {what}")
+
+    count = min(max(1, round(keep * pool.rows)), int((~np.isnan(scores)).sum()))
     draw: Any = {"examples": wanted.text, "temperature": temperature, "seed": options["seed"]}
-    kept = attribution.pick(scores, keep, texts=spelled, **draw)
+    draw["alike"] = own_losses if job.classes else None
+    # Junk does its harm at second order, which no score shows and a real training does.
+    offered = {"all rows": scores}
+    if 2 * count <= (is_easy := own_losses <= np.nanmedian(own_losses)).sum() and job.classes:
+        offered["the half of lowest loss"] = np.where(is_easy, scores, np.nan)
+    tried = {}
+    for name, among in offered.items():
+        pretrained.say(f"Drawing from {name}, without near-copies.")
+        spelled = (text for _, part in pool for text in part.text)
+        kept = attribution.pick(among, keep, texts=spelled, **draw)
+        params = added(kept, "rows of that draw")
+        tried[name] = float(goal.guiding_loss(params)), kept, goal.losses(params)
+    source = min(tried, key=lambda name: np.nan_to_num(tried[name][0], nan=np.inf))
+    _, kept, selected = tried[source]
     require_own(out, "select")
     np.save(out / "pool_scores.npy", scores)
     rows = (row for part in pool.among(kept) for row in part.rows)
     pairs = zip(rows, scores[kept].tolist(), strict=True)
     pretrained.write_rows(out / "selected.jsonl", (_scored(*pair) for pair in pairs))
-
-    def added(numbers: np.ndarray, what: str) -> np.ndarray:
-        some = np.sort(goal.rng.choice(numbers, min(len(kept), _MOST_JUDGED), replace=False))
-        return goal.losses_after(functools.reduce(operator.add, pool.among(some), texts), what)
-
     losses = {
-        "selected": added(kept, "--train with selected rows"),
-        "random": added(np.flatnonzero(~np.isnan(scores)), "--train with random rows"),
+        "selected": selected,
+        "random": goal.losses(added(np.flatnonzero(~np.isnan(scores)), "random rows")),
         "train": goal.losses(job.train(jnp.ones(len(texts)))),
         "before": goal.losses(job.start),
     }
     metrics = means(losses) | goal.metrics | {"rows": len(texts), "pool": pool.rows, "keep": keep}
     metrics |= {"kept": len(kept), "judged": min(len(kept), _MOST_JUDGED)}
     metrics |= {"unscored": int(np.isnan(scores).sum()), "temperature": temperature}
+    metrics["drawn_from"] = source
     pretrained.write_metrics(out, job, metrics)
     figures = (
-        "Kept {kept:,} of {pool:,} rows; {unscored:,} have nothing to learn within --max-length.\n"
+        "Kept {kept:,} of {pool:,} rows, drawn from {drawn_from}; {unscored:,} teach nothing.\n"
         "Loss on {held_out} held-out target rows: {loss_selected:.4f} with {judged:,} selected "
         "rows added, {loss_random:.4f} with as many at random, {loss_train:.4f} with none, and "
         "{loss_before:.4f} before training."
@@ -124,7 +138,7 @@ def select(
 
 
 def _scores(job: attribution.Finetuning, goal: Target, pool: _Pool, saving: Any) -> np.ndarray:
-    """NaN for a row with nothing to learn."""
+    """A row of the scores and one of the losses, with NaN for a row with nothing to learn."""
     places = []
 
     def batches() -> Iterator[Any]:
@@ -139,9 +153,9 @@ def _scores(job: attribution.Finetuning, goal: Target, pool: _Pool, saving: Any)
     with pretrained.blaming_the_rate():
         training = job.train, goal.guiding_loss, len(job.texts)
         found = attribution.candidates(*training, job.added, batches(), rows=pool.rows, **saving)
-    scores = np.full(pool.rows + 1, np.nan)
-    scores[np.concatenate(places)] = found
-    return scores[:-1]
+    scores = np.full((2, pool.rows + 1), np.nan)
+    scores[:, np.concatenate(places)] = found
+    return scores[:, :-1]
 
 
 def _scored(row: dict[str, Any], score: float) -> dict[str, Any]:

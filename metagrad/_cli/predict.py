@@ -1,4 +1,4 @@
-"""Classify images with a run of `images` or `omniglot`, from a few examples of each class."""
+"""Classify images with a run or a backbone, from a few examples of each class."""
 
 import functools
 import math
@@ -13,6 +13,7 @@ import optax
 from chex import ArrayTree
 
 import metagrad as mg
+from metagrad._cli import backbone as on_features
 from metagrad._cli import classify, networks, recipes
 from metagrad._cli.training import best_step
 
@@ -22,22 +23,50 @@ _ESCAPES = str.maketrans({"\t": "\\t", "\n": "\\n", "\r": "\\r"})
 
 
 def predict(
-    run_dir: Path, *, support: Path, images: Sequence[Path], size: int | None, depth: int | None
+    *,
+    support: Path,
+    images: Sequence[Path],
+    size: int | None,
+    depth: int | None,
+    backbone: str | None,
+    run_dir: Path | None = None,
 ) -> Iterator[str]:
     """A line for each image: its path, its class and that class's probability."""
+    for image in images:
+        if not image.expanduser().is_file():
+            raise FileNotFoundError(
+                f"{image} is not a file. Pass images, such as photos/*.jpg"
+                + ", and no run beside --backbone." * bool(backbone)
+            )
+    if run_dir and mg.settings_of(run_dir).get("network") == "backbone":
+        backbone = on_features.metrics_of(run_dir)["backbone"]
+    if backbone and size:
+        raise ValueError("A backbone scales images in its own way. Leave --size out.")
+    if backbone:
+        found = on_features.probabilities(backbone, run_dir, support, images, depth)
+    else:
+        assert run_dir is not None
+        found = _probabilities(run_dir, support, images, size, depth)
+    for path, (names, row) in zip(images, found, strict=True):
+        if not np.isfinite(row).all():
+            raise FloatingPointError("Adapting diverged. Train with a lower --inner-rate.")
+        cells = str(path), names[int(row.argmax())], f"{row.max():.3f}"
+        yield "\t".join(str(cell).translate(_ESCAPES) for cell in cells)
+
+
+def _probabilities(
+    run_dir: Path, support: Path, images: Sequence[Path], size: int | None, depth: int | None
+) -> Iterator[tuple[Sequence[str], np.ndarray]]:
     settings, is_best = mg.settings_of(run_dir), best_step(run_dir) is not None
     meta = mg.load(run_dir, best=is_best)
     if settings.get("command") not in ("images", "omniglot"):
         raise ValueError(
             f"{run_dir} holds no classifier. Pass the --out of `images` or `omniglot`."
         )
-    for image in images:
-        if not image.expanduser().is_file():
-            raise FileNotFoundError(f"{image} is not a file. Pass images, such as photos/*.jpg.")
     is_omniglot = settings["command"] == "omniglot"
     size, channels = _size(settings, meta, size), 1 if is_omniglot else 3
     classes = mg.data.images(support, size=size, channels=channels, depth=depth)
-    if len(classes) > settings["ways"] and settings["method"] != "protonet":
+    if len(classes) > settings["ways"] and settings["method"] not in recipes.ON_EMBEDDINGS:
         raise ValueError(
             f"{support} has {len(classes)} classes, but the run learned to tell {settings['ways']} "
             f"apart. Leave some out, or train with --ways {len(classes)} or --method protonet."
@@ -59,11 +88,7 @@ def predict(
     for first in range(0, len(images), _BATCH):
         paths = images[first : first + _BATCH]
         x = as_trained(np.stack([mg.data.image(path, classes) for path in paths]))
-        for path, row in zip(paths, np.asarray(probabilities(adapted, known, x)), strict=True):
-            if not np.isfinite(row).all():
-                raise FloatingPointError("Adapting diverged. Train with a lower --inner-rate.")
-            cells = str(path), classes.names[row.argmax()], f"{row.max():.3f}"
-            yield "\t".join(str(cell).translate(_ESCAPES) for cell in cells)
+        yield from ((classes.names, row) for row in np.asarray(probabilities(adapted, known, x)))
 
 
 def _size(settings: dict[str, Any], state: Any, given: int | None) -> int:
@@ -83,7 +108,7 @@ def _method(settings: dict[str, Any], known: int, classes: int) -> tuple[mg.fews
 
     def model(params: ArrayTree, x: jax.Array) -> jax.Array:
         outputs = networks.CLASSIFIERS[settings["network"]](params, x, known)
-        return outputs if recipe.method == "protonet" else outputs[:, :classes]
+        return outputs if recipe.method in recipes.ON_EMBEDDINGS else outputs[:, :classes]
 
     criterion = optax.softmax_cross_entropy_with_integer_labels
     return recipes.build(recipe, model, criterion, classes), recipe.test_steps

@@ -34,7 +34,7 @@ def _by_method(*recipes: Recipe) -> dict[str, Recipe]:
     return {recipe.method: recipe for recipe in recipes}
 
 
-# MAML's is the paper's. The others won short trials on validation characters.
+# MAML's is the paper's. Ridge has ProtoNet's. The others won trials on validation characters.
 CLASSIFICATION = _by_method(
     Recipe("maml", 0.4, 1, 3, 1e-3),
     Recipe("fomaml", 0.1, 1, 3, 0.001, 16),
@@ -44,7 +44,9 @@ CLASSIFICATION = _by_method(
     Recipe("maml++", 0.1, 2, 2, 0.001, 16),
     Recipe("imaml", 0.7, 2, 2, 0.001, 16, strength=0.1, solver_steps=2),
     Recipe("protonet", 0.0, 0, 0, 0.0003, 16),
+    Recipe("ridge", 0.0, 0, 0, 0.0003, 16),
 )
+ON_EMBEDDINGS = "protonet", "ridge"  # which take any number of classes
 # The small kernels of `fc` cannot take long inner steps.
 _FOR_FC = _by_method(Recipe("imaml", 0.1, 4, 8, 0.001, 16, strength=2.0, solver_steps=5))
 REGRESSION = _by_method(
@@ -124,4 +126,6 @@ def build(
             )
         case "protonet" if ways:
             return fewshot.ProtoNet(model, criterion, ways=ways)
+        case "ridge" if ways:
+            return fewshot.Ridge(model, criterion, ways=ways)
     raise ValueError(f"The method {recipe.method!r} does not suit this problem.")

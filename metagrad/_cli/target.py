@@ -30,7 +30,7 @@ class Target:
             raise ValueError(f"{path} needs at least 2 rows with an answer. Raise --max-length.")
         halves = np.array_split(shuffled, 2)
         self._guide, self._held_out = ({k: x[half] for k, x in rows.items()} for half in halves)
-        self.metrics = {
+        self.metrics: dict[str, Any] = {
             "held_out": len(halves[1]),
             "held_out_rows": sorted(halves[1].tolist()),
             "cut_targets": int(rows["cut"].sum()),
@@ -50,10 +50,10 @@ class Target:
         """On each held-out row."""
         return np.asarray(self._job.losses(params, self._held_out))
 
-    def losses_after(self, texts: data.Texts, what: str) -> np.ndarray:
-        """The same, after a training on other rows."""
-        pretrained.say(f"Training on {what}, to judge the result.")
-        return self.losses(self._job.with_texts(texts).train(jnp.ones(len(texts))))
+    def trained_on(self, texts: data.Texts, what: str) -> Any:
+        """The parameters after the same training on other rows."""
+        pretrained.say(f"Training on {what}.")
+        return self._job.with_texts(texts).train(jnp.ones(len(texts)))
 
     def verdict(self, ours: np.ndarray, other: np.ndarray, name: str) -> str:
         """Whether the held-out rows show a gain over the choice called `name`."""
@@ -64,7 +64,7 @@ class Target:
         return f"{self._warning}That is {word} {name}: a gain of {gains.mean():.4f} ± {error:.4f}."
 
 
-def means(losses: dict[str, np.ndarray]) -> dict[str, float]:
+def means(losses: dict[str, np.ndarray]) -> dict[str, Any]:
     """For `metrics.json`."""
     found = {f"loss_{name}": float(each.mean()) for name, each in losses.items()}
     if not np.isfinite(list(found.values())).all():

@@ -7,7 +7,8 @@ from typing import Any
 import jax
 
 from metagrad._checks import spell_bytes
-from metagrad._jaxpr.notes import read_notes
+from metagrad._debugging import filtered
+from metagrad._jaxpr.notes import noting, read_notes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Plan:
         return "\n".join([*self.choices, tuning, memory])
 
 
+@filtered
 def plan(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     """Compile `fn` for these arguments, which may be `jax.ShapeDtypeStruct`s, and do not run it.
 
@@ -53,7 +55,8 @@ def plan(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Plan:
     >>> plan(jax.grad(decay), 1.0).choices
     ('unroll of 100 steps: checkpoints nested 10 x 10, storing 20 states of 4 B',)
     """
-    lowered = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args, **kwargs)
+    with noting(True):
+        lowered = (fn if hasattr(fn, "lower") else jax.jit(fn)).lower(*args, **kwargs)
     notes = read_notes(lowered)
     memory = lowered.compile().memory_analysis()
     if memory is None:

@@ -236,8 +236,8 @@ def as_jit(equation: JaxprEqn, body: Any) -> JaxprEqn:
 
 @functools.cache
 def _jit_of_one_operand_and_two_results() -> dict[str, Any]:
-    def rewritten(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def call(x: jax.Array) -> tuple[jax.Array, jax.Array]:
         return -x, x + x
 
     with jax.disable_jit(False), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        return jax.make_jaxpr(lambda x: jax.jit(rewritten)(x))(1.0).eqns[0].params
+        return jax.make_jaxpr(lambda x: jax.jit(call)(x))(1.0).eqns[0].params

@@ -148,18 +148,20 @@ def with_numbers_hoisted(program: Program) -> Program:
     return Program([*(value for _, value in hoisted.values()), *program.closure], code)
 
 
-def compiled(fn: Callable[..., Any], programs: PyTree, **options: Any) -> Any:
+def compiled(fn: Callable[..., Any], programs: PyTree, name: str = "", **options: Any) -> Any:
     """`jax.jit(fn)` for arguments that hold these programs. Forgetting them frees its compilations.
 
-    `fn` reads nothing but its arguments, so that no value in it can go stale.
+    `fn` reads nothing but its arguments, so nothing in it can go stale. A profile shows `name`.
     """
     found = jax.tree.leaves(programs, lambda node: isinstance(node, Program))
-    return _jitted(fn, tuple(x.code for x in found if isinstance(x, Program)), **options)
+    return _jitted(fn, tuple(x.code for x in found if isinstance(x, Program)), name, **options)
 
 
 @functools.lru_cache(maxsize=64)
-def _jitted(fn: Callable[..., Any], codes: tuple[Code, ...], **options: Any) -> Any:
-    return jax.jit(functools.partial(fn), **options)
+def _jitted(fn: Callable[..., Any], codes: tuple[Code, ...], name: str, **options: Any) -> Any:
+    own: Any = functools.partial(fn)
+    own.__name__ = name or fn.__name__
+    return jax.jit(own, **options)
 
 
 def _source(jaxpr: Jaxpr, position: int) -> int | None:

@@ -15,7 +15,7 @@ import numpy as np
 
 from metagrad._checks import PyTree, describe
 from metagrad._core.learner import nudges
-from metagrad._core.loop.feeds import Feed, each
+from metagrad._core.loop.feeds import Feed, batch_of, each
 from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Context
 from metagrad._drivers.replay.driver import run_pieces
@@ -29,7 +29,7 @@ from metagrad._rules.exact import trace_as_written, trace_exact
 from metagrad._store.identity import Identity
 from metagrad._store.store import Saving
 from metagrad._trees import combine
-from metagrad.attribution._problem import NOTHING_TO_REPLAY, Problem, batch_of
+from metagrad.attribution._problem import NOTHING_TO_REPLAY, Problem
 from metagrad.config import at_full_precision
 
 Losses = Callable[[PyTree, PyTree, Context], jax.Array]
@@ -52,7 +52,9 @@ class Added:
         problem = self._problem
 
         def outline(weights: jax.Array, seen: PyTree, rows: PyTree) -> PyTree:
-            return problem.measure(problem.train(weights)), self._each_loss(*seen, rows)
+            return problem.measure(problem.train(weights)), self._each_loss(
+                seen[0], seen[1], seen[2], rows
+            )
 
         return Identity(outline, problem.ones, self._seen, rows)
 
@@ -78,7 +80,7 @@ class Added:
             self._points.append((seen, _gradient_in(cotangent, seen[0]), cotangent[-1]))
 
     def scores(self, rows: PyTree) -> np.ndarray:
-        """The slope by each row's weight, which is the same at all the steps."""
+        """For each row, the slope by one weight for all the steps, and the sum of its losses."""
         kind = jax.tree.structure(rows), *map(describe, jax.tree.leaves(rows))
         if kind not in self._scorers:
             self._scorers[kind] = self._scorer(rows)
@@ -97,7 +99,7 @@ class Added:
         (active, frozen, ctx), direction, by_value = point
         losses = trace_exact(lambda active: self._each_loss(active, frozen, ctx, rows), active)
         values, slopes = jax.jvp(losses, (active,), (direction,))
-        return slopes + by_value * values
+        return jnp.stack([slopes + by_value * values, values], 1)
 
     def _each_loss(self, active: PyTree, frozen: PyTree, ctx: Context, rows: PyTree) -> jax.Array:
         if ctx.key is not None:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, leading_length, real_scalar, require_function, whole_number
+from metagrad._debugging import filtered
 from metagrad._drivers import console
 from metagrad._drivers.replay.run import Options
 from metagrad._phases import announcing
@@ -21,10 +22,13 @@ from metagrad._store.store import Saving, Store
 from metagrad.attribution._added import Added, Losses
 from metagrad.attribution._problem import NOTHING_TO_REPLAY, Examples, Problem, Train
 
-_SCORES = "scores.bin"  # for each batch, its checksum and then its scores, all as float64
+_SCORES = (
+    "scores.bin"  # for each batch, its checksum and then each row's score and loss, all as float64
+)
 _ROWS_PER_SAVE = 1024
 
 
+@filtered
 def candidates(
     train: Train,
     measure: Callable[[PyTree], ArrayLike],
@@ -38,7 +42,7 @@ def candidates(
     progress: bool = False,
     settings: Mapping[str, Any] | None = None,
     assume_same: bool = False,
-) -> np.ndarray:
+) -> tuple[np.ndarray, np.ndarray]:
     """For each row of `pool`, the derivative of `measure` by its weight at zero, had it been there.
 
     The row is taken to be in the batch of each of `steps`. If `measure` is a loss, a row with a
@@ -58,12 +62,15 @@ def candidates(
         settings: As for `fit`.
         assume_same: As for `fit`.
 
+    Returns:
+        The rows' scores, and their losses summed over `steps`.
+
     >>> import jax.numpy as jnp, optax, metagrad as mg
     >>> def train(weights):
     ...     learner = mg.Learner(lambda w, x, ctx: weights @ (w - x) ** 2, optax.sgd(0.125))
     ...     return mg.unroll(learner.step, learner.init(0.0), mg.repeat(jnp.zeros(2), 2))[0].params
     >>> losses, pool = lambda w, x, ctx: (w - x) ** 2, [jnp.array([1.0, -2.0])]
-    >>> candidates(train, lambda w: (w - 1) ** 2, 2, losses, pool, steps=[1]).tolist()
+    >>> candidates(train, lambda w: (w - 1) ** 2, 2, losses, pool, steps=[1])[0].tolist()
     [-0.5, 1.0]
     """
     require_function(measure, "measure", "measure(model) -> scalar")
@@ -81,7 +88,8 @@ def candidates(
             store = stack.enter_context(saving.opened(POOL, hosts, added.identity(first), at=facts))
         backward = Saving(saving.path and saving.path / "replay", settings, assume_same)
         scorer = _Scorer(added, lambda: added.train(options, backward), store)
-        return scorer.all(itertools.chain([first], batches), rows, options.progress)
+        found = scorer.all(itertools.chain([first], batches), rows, options.progress)
+    return found[:, 0], found[:, 1]
 
 
 class _Scorer:
@@ -96,35 +104,36 @@ class _Scorer:
                 self._saved = np.fromfile(store.path / _SCORES)
 
     def all(self, batches: Iterator[PyTree], rows: int | None, progress: bool) -> np.ndarray:
-        found, bar = bytearray(), None
+        found, done, bar = bytearray(), 0, None
         with contextlib.ExitStack() as stack:
             stack.callback(self._save)
             for batch in batches:
-                found += self._scores(batch, len(found) // 8).tobytes()
+                found += (scores := self._scores(batch, done)).tobytes()
+                done += len(scores)
                 if self._is_trained and progress:
-                    options: Any = {"desc": "pool", "unit": "row"}
                     if bar is None:
-                        bar = stack.enter_context(console.bar(len(found) // 8, rows, **options))
-                    bar.update(len(found) // 8 - bar.n)
-        return np.frombuffer(found)
+                        bar = stack.enter_context(console.bar(done, rows, desc="pool", unit="row"))
+                    bar.update(min(done, rows or done) - bar.n)
+        return np.frombuffer(found).reshape(-1, 2)
 
     def _scores(self, batch: PyTree, before: int) -> np.ndarray:
         store, count = self._store, len(jax.tree.leaves(batch)[0])
-        saved, self._saved = np.split(self._saved, [1 + count])
+        saved, self._saved = np.split(self._saved, [1 + 2 * count])
         if store and len(saved):
-            if len(saved) <= count or (saved[0] != checksum(batch) and not store.assume_same):
+            if len(saved) <= 2 * count or (saved[0] != checksum(batch) and not store.assume_same):
                 raise store.refusal(f"the pool holds other values in the batch from row {before}")
+            scores = saved[1:].reshape(-1, 2)
             if store.is_doubted:
                 store.announce_doubt("the first scores")
-                store.confirm(
-                    saved[1:].astype("f"), self._computed(batch, before).astype("f"), "it"
-                )
+                again = self._computed(batch, before)
+                for name, was, now in zip(("a score", "a loss"), scores.T, again.T, strict=True):
+                    store.confirm(was.astype(np.float32), now.astype(np.float32), name)
             if not before:
                 store.adopt()
-            return saved[1:]
+            return scores
         scores = self._computed(batch, before)
         if store:
-            store.append(_SCORES, np.array([checksum(batch), *scores], np.float64).tobytes())
+            store.append(_SCORES, np.array([checksum(batch), *scores.flat], np.float64).tobytes())
             self._unsaved += count
             if self._unsaved >= _ROWS_PER_SAVE:
                 self._save()
@@ -135,7 +144,7 @@ class _Scorer:
             self._train()
             self._is_trained = True
         scores = self._added.scores(batch)
-        if not (is_finite := np.isfinite(scores)).all():
+        if not (is_finite := np.isfinite(scores).all(1)).all():
             raise FloatingPointError(
                 f"The score of row {before + is_finite.argmin()} of the pool, counting from 0, is "
                 "not finite. Check that row's loss."

@@ -13,6 +13,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, describe, local_path, require_positive, whole_number
+from metagrad._debugging import filtered
 from metagrad._drivers import console
 from metagrad._jaxpr.program import Program, compiled
 from metagrad._store.arrays import checksum, on_host
@@ -62,6 +63,7 @@ class Retraining:
         )
 
 
+@filtered
 def check(
     train: Train,
     measure: Callable[..., ArrayLike],

@@ -8,6 +8,7 @@ import jax
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree
+from metagrad._debugging import filtered
 from metagrad._drivers.replay.budget import Budget
 from metagrad._drivers.replay.run import Options
 from metagrad._jaxpr.arrays import is_staging
@@ -17,6 +18,7 @@ from metagrad._store.store import Saving
 from metagrad.attribution._problem import NOTHING_TO_REPLAY, Examples, Problem, Train
 
 
+@filtered
 def influence(
     train: Train,
     measure: Callable[..., ArrayLike],

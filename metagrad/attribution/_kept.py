@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, local_path
 from metagrad._core.loop.feeds import each
+from metagrad._debugging import filtered
 from metagrad._drivers.replay.budget import Budget
 from metagrad._drivers.replay.kept import MODEL, KeptReplay, Questions, answer_name
 from metagrad._drivers.replay.programs import Programs
@@ -79,6 +80,7 @@ class KeptRun:
         self._saving = Saving(self._path, settings, assume_same)
         self.model: PyTree = None
 
+    @filtered
     def influence(self, measure: Callable[..., ArrayLike], *, queries: PyTree = None) -> jax.Array:
         """What `attribution.influence` gives for this training."""
         with announcing(self._options.progress):

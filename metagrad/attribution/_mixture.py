@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, whole_number
+from metagrad._debugging import filtered
 from metagrad.attribution._problem import Train
 from metagrad.attribution._rounds import Rounds
 
@@ -50,6 +51,7 @@ class Mixture:
         return np.sort(np.concatenate(found))
 
 
+@filtered
 def mixture(
     train: Train,
     measure: Callable[[PyTree], ArrayLike],

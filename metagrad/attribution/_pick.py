@@ -7,6 +7,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from metagrad._checks import require_positive, whole_number
+from metagrad.attribution import _pooling
+
+_OWN_SHARE = 0.2  # of the difference between a row's score and its group's
 
 # A text's MinHash signature (Broder 1997) is of its runs of five bytes, and is looked up by bands.
 _RUN, _HASHES, _BAND = 5, 32, 4
@@ -19,6 +22,7 @@ def pick(
     scores: ArrayLike,
     keep: float,
     *,
+    alike: ArrayLike | None = None,
     texts: Iterable[str] | None = None,
     examples: Iterable[str] = (),
     temperature: float = 1.0,
@@ -33,6 +37,8 @@ def pick(
     Args:
         scores: From `candidates`. A row whose score is NaN is never taken.
         keep: The share to keep, above 0 and at most 1.
+        alike: As for `select`. For a classifier, pass the losses that `candidates` gives: a wrong
+            label has a large gradient, and so is often among the lowest scores by chance.
         texts: Each row's text, which is read once. Near-copies then count as one row, and further
             ones are taken only when nothing else is left.
         examples: Other texts. What most of them share, such as an instruction, makes no copy.
@@ -45,14 +51,18 @@ def pick(
     """
     from scipy import stats
 
-    scores = np.asarray(scores, float)
+    scores = np.array(scores, float)
     require_positive(keep, "keep")
     require_positive(temperature, "temperature", or_zero=True)
     if keep > 1:
         raise ValueError(f"`keep={keep}` is more than all. Pass a share such as 0.5.")
     if scores.ndim != 1:
         raise ValueError(f"`scores` has the shape {scores.shape}. Pass one number for each row.")
-    ranked = np.argsort(scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
+    known = ~np.isnan(scores)
+    scores[known] = _pooling.pooled(
+        scores[known], _pooling.checked(alike, len(scores))[known], _OWN_SHARE
+    )
+    ranked = np.argsort(scores, kind="stable")[: known.sum()]
     is_copy = np.zeros(len(scores), bool)
     if texts is not None:
         signatures = _signatures(texts, _usual_runs(list(examples)))

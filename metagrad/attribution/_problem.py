@@ -12,14 +12,14 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, require_arrays, require_function, whole_number
-from metagrad._core.loop.feeds import Feed, each
+from metagrad._core.loop.feeds import Feed, batch_of, each
 from metagrad._core.loop.interception import intercepting, reading_streams
 from metagrad._core.loop.loop import Leaves, Loop, prepare
 from metagrad._drivers.replay.driver import run_pieces
 from metagrad._drivers.replay.pieces import Pieces, measurement, require_queries, trace_pieces
 from metagrad._drivers.replay.rows import Rows
 from metagrad._drivers.replay.run import Options
-from metagrad._jaxpr.arrays import row_at, row_shapes, zeros_of
+from metagrad._jaxpr.arrays import row_shapes, zeros_of
 from metagrad._jaxpr.program import Program
 from metagrad._phases import announce
 from metagrad._rules.exact import trace_as_written
@@ -151,9 +151,3 @@ class Problem:
         numbers, longest = itertools.count(), self._lengths.index(self.steps or 0)
         with intercepting(lambda *args: handler(*args) if next(numbers) == longest else None):
             return self.train(weights)
-
-
-def batch_of(feed: Feed, number: ArrayLike) -> PyTree:
-    """What a feed gives the step with this number."""
-    row = feed.shared if feed.xs is None else row_at(feed.xs, number)
-    return feed.load(row) if feed.load else row

@@ -8,13 +8,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from metagrad._checks import PyTree, require_positive, whole_number
+from metagrad._debugging import filtered
+from metagrad.attribution import _pooling
 from metagrad.attribution._problem import Train
 from metagrad.attribution._rounds import Rounds
 
-_LEAST_GROUP, _MOST_GROUPS = 100, 20
 _OWN_SHARE = 0.05  # of the difference between an example's score and its group's
 
 
+@filtered
 def select(
     train: Train,
     measure: Callable[[PyTree], ArrayLike],
@@ -56,20 +58,12 @@ def select(
         raise ValueError(f"`keep={keep}` is more than all. Pass a share such as 0.5.")
     kept = np.arange(whole_number(examples, "examples", least=1))
     rounds = whole_number(rounds, "rounds", least=1)
-    if alike is not None and np.shape(alike) != (examples,):
-        raise ValueError(f"`alike` has the shape {np.shape(alike)}. Pass one number per example.")
+    alike = _pooling.checked(alike, examples)
     run = Rounds(train, measure, examples, directory, progress, settings, assume_same)
     for number in range(1, rounds + 1):
         if (count := max(1, round(examples * keep ** (number / rounds)))) < len(kept):
             weights = np.isin(np.arange(examples), kept) * (examples / len(kept))
             scores = run.at(weights, number, rounds)[1][kept]
-            scores = scores if alike is None else _pooled(scores, np.asarray(alike)[kept])
+            scores = _pooling.pooled(scores, alike[kept], _OWN_SHARE)
             kept = np.sort(kept[np.argsort(scores, kind="stable")[:count]])
     return kept
-
-
-def _pooled(scores: np.ndarray, alike: np.ndarray) -> np.ndarray:
-    count = np.clip(len(scores) // _LEAST_GROUP, 1, _MOST_GROUPS)
-    groups = np.searchsorted(np.sort(alike), alike) * count // len(scores)
-    means = np.bincount(groups, scores)[groups] / np.bincount(groups)[groups]
-    return means + _OWN_SHARE * (scores - means)

@@ -1,18 +1,24 @@
 """Load a folder or archive with a sub-folder of images per class."""
 
 import collections
+import functools
 import itertools
+import math
 import os
+from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from metagrad._checks import local_path, whole_number
+from metagrad._drivers import console
 from metagrad._phases import tell
 from metagrad.data._archives import Opener, members
+from metagrad.data._backbone import Backbone
 from metagrad.data._classes import Classes
-from metagrad.data._pixels import decoded, is_picture
+from metagrad.data._pixels import decoded, is_picture, square
 
 MOST_LOADED_BYTES = 8 * 2**30
 _SUFFIXES = ".png .jpg .jpeg .jpe .jfif .gif .bmp .tif .tiff .webp .avif .tga .ppm .pgm .pbm .pnm"
@@ -22,7 +28,13 @@ _ARCHIVES = ".zip .tar .tgz .7z .rar"
 
 
 def images(
-    source: str | os.PathLike[str], *, size: int = 28, channels: int = 3, depth: int | None = None
+    source: str | os.PathLike[str],
+    *,
+    size: int = 28,
+    channels: int = 3,
+    depth: int | None = None,
+    backbone: Backbone | None = None,
+    progress: bool = False,
 ) -> Classes:
     """Load `source/<class>/<image>` as float32 `[images, size, size, channels]` from 0 to 1.
 
@@ -38,6 +50,9 @@ def images(
         channels: 3 for RGB, or 1 for grey.
         depth: How many levels of folders name a class. It is needed only if there are several:
             for `birds/owl/1.png`, 1 makes the class `birds` and 2 makes it `birds/owl`.
+        backbone: Load each image's features, `[images, width]`. The backbone then crops and scales
+            in its own way, in place of `size` and `channels`.
+        progress: Show a bar on standard error.
 
     >>> images("photos.zip", size=32).names  # doctest: +SKIP
     ('cats', 'dogs', 'owls')
@@ -58,28 +73,53 @@ def images(
             listed = ", ".join(map(str, others[:5])) + ", ..." * (len(others) > 5)
             tell(f"In {path}, left out as no images: {listed} ({len(others):,} in all).")
         labels = _labels(path, files, depth)
-        if (needed := 4 * len(files) * size * size * channels) > MOST_LOADED_BYTES:
+        fit, shape = _fitting(size, channels, backbone)
+        if (needed := 4 * len(files) * math.prod(shape)) > MOST_LOADED_BYTES:
             raise ValueError(
                 f"The {len(files):,} images in {path} would take {needed / 2**30:.1f} GiB, past "
                 f"the limit of {MOST_LOADED_BYTES / 2**30:g} GiB. Lower `size`, or use fewer."
             )
         order = sorted(files, key=lambda file: (labels[file], _bare(file).with_suffix(""), file))
-        pixels, top = decoded(path, {file: found[file] for file in files}, order, size, channels)
+        with console.bar(0, len(files), unit="image", disable=not progress) as bar:
+
+            def counted(picture: Any) -> np.ndarray:
+                bar.update()
+                return fit(picture)
+
+            pixels, top = decoded(path, {x: found[x] for x in files}, order, counted, shape)
     counts = collections.Counter(labels[file] for file in order)
     return Classes(jnp.asarray(pixels), tuple(counts), tuple(counts.values()), top)
 
 
-def image(path: str | os.PathLike[str], like: Classes) -> np.ndarray:
+def image(
+    path: str | os.PathLike[str], like: Classes, *, backbone: Backbone | None = None
+) -> np.ndarray:
     """Load one file as `images` loaded those of `like`: to their size, channels and scale.
+
+    If they are features, pass the same `backbone`.
 
     >>> image("new.jpg", images("photos.zip", size=32)).shape  # doctest: +SKIP
     (32, 32, 3)
     """
     file, (size, channels) = local_path(path, "path"), like.examples.shape[-2:]
+    if (like.examples.ndim == 2) != (backbone is not None):
+        raise ValueError("Pass the `backbone` that `like` was loaded with, or none for pixels.")
     if not file.is_file():
         raise FileNotFoundError(f"{path} is not a file. Pass an image, such as photo.jpg.")
     files = {file.name: lambda: file.open("rb")}
-    return decoded(file.parent, files, [file.name], size, channels, like.white)[0][0]
+    return decoded(
+        file.parent, files, [file.name], *_fitting(size, channels, backbone), like.white
+    )[0][0]
+
+
+def _fitting(
+    size: int, channels: int, backbone: Backbone | None
+) -> tuple[Callable[[Any], np.ndarray], tuple[int, ...]]:
+    if backbone is None:
+        return functools.partial(square, size, channels), (size, size, channels)
+    if not isinstance(backbone, Backbone):
+        raise TypeError(f"`backbone` is {backbone!r}. Pass `data.Backbone(name)`.")
+    return lambda picture: backbone(picture.convert("RGB")), (backbone.width,)
 
 
 def _bare(file: PurePosixPath) -> PurePosixPath:

@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,21 +21,22 @@ def decoded(
     source: Any,
     files: Mapping[Any, Opener],
     order: Sequence[Any],
-    size: int,
-    channels: int,
+    fit: Callable[[Any], np.ndarray],
+    shape: tuple[int, ...],
     top: int | None = None,
 ) -> tuple[np.ndarray, int | None]:
     """A row for each file in `order`, and `top`: the value for white in those of over 8 bits.
 
+    `fit` makes a row of this `shape` from an upright picture.
     Sensors keep 10 or 12 bits in a 16-bit file, so by default `top` follows from the largest value.
     """
     rows = {file: row for row, file in enumerate(order)}
-    pixels, peaks = np.empty((len(rows), size, size, channels), np.float32), {}
+    pixels, peaks = np.empty((len(rows), *shape), np.float32), {}
     for file, opener in files.items():
         with _explained(source, file):
             image, values = _opened(opener)
             if values is None:
-                pixels[rows[file]] = _fitted(image, size, channels)
+                pixels[rows[file]] = fit(_opaque(image))
             else:
                 peaks[file] = _peak(values)
     if peaks and top is None:
@@ -43,7 +44,7 @@ def decoded(
         top = 2 ** (bits + bits % 2) - 1
     for file in peaks:
         with _explained(source, file):
-            pixels[rows[file]] = _fitted(_narrowed(*_opened(files[file]), top), size, channels)
+            pixels[rows[file]] = fit(_opaque(_narrowed(*_opened(files[file]), top)))
     return pixels, top
 
 
@@ -140,14 +141,21 @@ def _narrowed(image: Any, values: Any, top: Any) -> Any:
     return narrow
 
 
-def _fitted(image: Any, size: int, channels: int) -> np.ndarray:
-    from PIL import Image, ImageOps
+def _opaque(image: Any) -> Any:
+    from PIL import Image
 
     if image.has_transparency_data:
         rgba = np.asarray(image := image.convert("RGBA"))
         ink = rgba[rgba[..., 3] > 0, :3]
         paper = "black" if ink.size and ink.min() >= _NEARLY_WHITE else "white"
         image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
+    return image
+
+
+def square(size: int, channels: int, image: Any) -> np.ndarray:
+    """A picture's central square, scaled, from 0 to 1."""
+    from PIL import Image, ImageOps
+
     image = image.convert("RGB" if channels == 3 else "L")
     image = ImageOps.fit(image, (size, size), Image.Resampling.LANCZOS)
     return np.asarray(image, np.float32).reshape(size, size, channels) / 255

@@ -18,8 +18,8 @@ class Task(Record):
     """One few-shot problem, or a batch of them along a leading axis.
 
     Attributes:
-        support: The `(x, y)` to adapt on.
-        query: The `(x, y)` on which the adaptation is judged.
+        support: The `(x, y)` to adapt on, or `(x, y, mask)` if it is padded.
+        query: The same, on which the adaptation is judged.
 
     >>> task = Task(support=(jnp.zeros(2), jnp.ones(2)), query=(jnp.zeros(5), jnp.ones(5)))
     >>> task.query[0].shape
@@ -28,6 +28,22 @@ class Task(Record):
 
     support: PyTree
     query: PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mask(Record):
+    """What is real in a task that is padded to the size of others. Few-shot methods skip the rest.
+
+    Attributes:
+        rows: A bool for each example.
+        classes: A bool for each of the model's logits, or None if the task has them all.
+
+    >>> support = jnp.zeros((3, 8)), jnp.array([0, 1, 0]), Mask(jnp.array([True, True, False]))
+    """
+
+    rows: jax.Array
+    classes: jax.Array | None = None
 
 
 def sinusoids(key: jax.Array, tasks: int, *, shots: int = 10, queries: int = 10) -> Task:
@@ -63,8 +79,8 @@ def episodes(
     classes: Classes | jax.Array | np.ndarray,
     tasks: int,
     *,
-    ways: int = 5,
-    shots: int = 1,
+    ways: int | tuple[int, int] = 5,
+    shots: int | tuple[int, int] = 1,
     queries: int = 1,
     rotate: bool = False,
 ) -> Task:
@@ -77,8 +93,10 @@ def episodes(
         key: A PRNG key.
         classes: From `group`, `images` or `split`, or an array `[classes, examples, ...]`.
         tasks: The length of every array's leading axis.
-        ways: Classes per task.
-        shots: Support examples per class.
+        ways: Classes per task, or the least and the most, between which each task draws its own.
+        shots: Support examples per class, or such a pair, from which each class of a task draws as
+            far as it has examples. With a pair for either, the tasks are padded to the largest size
+            by repeating their own rows, and the support and the query are `(x, y, mask)`.
         queries: Query examples per class.
         rotate: Give each class of a task a random number of quarter turns, the same for all its
             examples. They must be square images, `[side, side]` or `[side, side, channels]`.
@@ -88,9 +106,11 @@ def episodes(
     >>> x.shape, y[0].tolist()
     ((32, 6, 28, 28, 1), [0, 0, 1, 1, 2, 2])
     """
-    tasks, ways, shots, queries = _sizes(tasks=tasks, ways=ways, shots=shots, queries=queries)
+    varies = isinstance(ways, tuple | list) or isinstance(shots, tuple | list)
+    (fewest_ways, ways), (fewest_shots, shots) = _range(ways, "ways"), _range(shots, "shots")
+    tasks, queries = _sizes(tasks=tasks, queries=queries)
     classes = as_classes(classes)
-    _require_enough(classes, ways, shots, queries, rotate)
+    _require_enough(classes, ways, fewest_shots, queries, rotate)
     rows, counts = jnp.asarray(classes.examples), jnp.asarray(classes.counts, jnp.int32)
     starts = jnp.asarray(np.cumsum(classes.counts) - classes.counts, jnp.int32)
     class_key, example_key, turn_key = jax.random.split(key, 3)
@@ -105,7 +125,40 @@ def episodes(
         y = lax.broadcasted_iota(jnp.int32, examples.shape, 1)
         return lax.collapse(x, 1, 3), lax.collapse(y, 1, 3)
 
-    return Task(labelled(examples[..., :shots]), labelled(examples[..., shots:]))
+    if not varies:
+        return Task(labelled(examples[..., :shots]), labelled(examples[..., shots:]))
+    ways_key, shots_key = jax.random.split(jax.random.fold_in(key, 1))
+    own_ways = jax.random.randint(ways_key, (tasks, 1), fewest_ways, ways + 1)
+    most = jnp.minimum(shots, counts[chosen] - queries)
+    own_shots = jax.random.randint(shots_key, (tasks, ways), fewest_shots, most + 1)
+    has_class = jnp.arange(ways)[None] < own_ways
+
+    def padded(examples: jax.Array, sizes: jax.Array) -> tuple[jax.Array, jax.Array, Mask]:
+        is_real = (
+            lax.broadcasted_iota(jnp.int32, examples.shape, 2) < (sizes * has_class)[..., None]
+        )
+        is_real = lax.collapse(is_real, 1, 3)
+        x, y = jax.vmap(_filled)(is_real, labelled(examples))
+        return x, y, Mask(is_real, has_class)
+
+    # The queries are drawn first, since a small class runs out of examples.
+    support, query = examples[..., queries:], examples[..., :queries]
+    return Task(padded(support, own_shots), padded(query, jnp.full_like(own_shots, queries)))
+
+
+def _filled(is_real: jax.Array, rows: PyTree) -> PyTree:
+    """The padding repeats the real rows in turn, which keeps a batch's statistics near theirs."""
+    real = jnp.argsort(~is_real, stable=True)
+    sources = jnp.where(is_real, jnp.arange(len(real)), real[(~is_real).cumsum() % is_real.sum()])
+    return jax.tree.map(lambda leaf: leaf[sources], rows)
+
+
+def _range(size: int | tuple[int, int], name: str) -> tuple[int, int]:
+    ends = size if isinstance(size, tuple | list) else (size, size)
+    found = [whole_number(end, name, least=1) for end in ends]
+    if len(found) != 2 or found[0] > found[1]:
+        raise ValueError(f"`{name}` is {size}. Pass a number, or the least and then the most.")
+    return found[0], found[1]
 
 
 def _sizes(**sizes: int) -> list[int]:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from metagrad._checks import PyTree, require_positive, whole_number
+from metagrad._debugging import filtered
 from metagrad.diagnostics._landscape import Landscape, length
 from metagrad.diagnostics._report import blaming, page, some_of
 from metagrad.diagnostics._slopes import Line, Reading, Verdict
@@ -97,6 +98,7 @@ def _worst(rows: tuple[DirectionCheck, ...]) -> DirectionCheck:
     return max(rows, key=lambda row: ("right", "inconclusive", "wrong").index(row.verdict))
 
 
+@filtered
 def check_gradient(
     fn: Callable[[PyTree], jax.typing.ArrayLike],
     meta: PyTree,

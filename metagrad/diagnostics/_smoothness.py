@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from metagrad._checks import PyTree
+from metagrad._debugging import filtered
 from metagrad.diagnostics._landscape import Landscape, length
 from metagrad.diagnostics._report import page
 
@@ -95,6 +96,7 @@ class Smoothness:
         return page(summary, rows)
 
 
+@filtered
 def smoothness(
     fn: Callable[[PyTree], jax.typing.ArrayLike],
     meta: PyTree,

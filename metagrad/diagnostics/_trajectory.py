@@ -14,6 +14,7 @@ from metagrad._core.loop.feeds import Feed, each, require_feed
 from metagrad._core.loop.loop import Step
 from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import State
+from metagrad._debugging import filtered
 from metagrad._jaxpr.nonfinite import culprit
 from metagrad._trees import combine, is_inexact, partition
 from metagrad._vectors import norm
@@ -136,6 +137,7 @@ class Trajectory:
         ]
 
 
+@filtered
 def trajectory(
     step: Step[Any],
     state: PyTree,

@@ -6,6 +6,7 @@ from metagrad.fewshot._maml import ANIL, MAML, FirstOrderMAML, MetaSGD, Reptile
 from metagrad.fewshot._maml_plus_plus import MAMLPlusPlus
 from metagrad.fewshot._method import Method
 from metagrad.fewshot._prototypes import ProtoNet
+from metagrad.fewshot._ridge import Ridge
 
 __all__ = [
     "ANIL",
@@ -17,6 +18,7 @@ __all__ = [
     "Method",
     "ProtoNet",
     "Reptile",
+    "Ridge",
     "Score",
     "evaluate",
 ]

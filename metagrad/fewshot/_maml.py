@@ -14,6 +14,7 @@ from metagrad._core.loop.feeds import Feed, each, repeat
 from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Loss, State
 from metagrad.data import Task
+from metagrad.fewshot._examples import unpacked
 from metagrad.fewshot._method import (
     Criterion,
     Method,
@@ -114,14 +115,18 @@ class Reptile(MAML):
         return result.replace(value=result.value + (pull - lax.stop_gradient(pull)))
 
     def _adapt_in_batches(self, trained: State, support: PyTree) -> State:
-        count = leading_length(support, "support", "example")
+        x, y, mask = unpacked(support)
+        count = leading_length((x, y), "support", "example")
         if count % self.batches:
             raise ValueError(
                 f"`batches` is {self.batches}, which does not divide the support's {count} rows. "
                 "Sample a number of shots that it divides."
             )
         rows = np.arange(count).reshape(-1, self.batches).T[np.arange(self.steps) % self.batches]
-        return self._train(trained, each(jax.tree.map(lambda leaf: leaf[rows], support)))
+        batches = jax.tree.map(lambda leaf: leaf[rows], (x, y, mask and mask.rows))
+        if mask is None:
+            return self._train(trained, each(batches[:2]))
+        return self._train(trained, each(batches, lambda x: (*x[:2], mask.replace(rows=x[2]))))
 
 
 class ANIL(MAML):

@@ -14,7 +14,8 @@ from metagrad._checks import PyTree, leading_length, path_name, require_function
 from metagrad._core.learner.trainable import Trainable, partition_trainable
 from metagrad._core.state import Context, Loss, State
 from metagrad._core.tasks.map_tasks import map_tasks
-from metagrad.data import Task
+from metagrad.data import Mask, Task
+from metagrad.fewshot._examples import among_classes, mean_of_rows, unpacked
 from metagrad.models import SplitModel
 
 Model: TypeAlias = SplitModel | Callable[[PyTree, PyTree], PyTree]
@@ -87,16 +88,17 @@ class Method(abc.ABC):
 
     def query_loss(self, adapted: State, query: PyTree) -> Loss:
         """The loss on `(x, y)`, with the adapted model state and any accuracy as `aux`."""
-        x, y = _pair(query)
-        outputs = self.predict(adapted, x)
-        value = jnp.mean(self.criterion(outputs, y))
-        return Loss(value, model_state=adapted.model_state, aux=_accuracy(outputs, y))
+        x, y, mask = unpacked(query)
+        outputs = among_classes(self.predict(adapted, x), mask)
+        value = mean_of_rows(self.criterion(outputs, y), mask)
+        return Loss(value, model_state=adapted.model_state, aux=_accuracy(outputs, y, mask))
 
     def support_loss(self, params: PyTree, support: PyTree, ctx: Context) -> Loss:
         """The loss for an inner Learner."""
-        x, y = _pair(support)
+        x, y, mask = unpacked(support)
         outputs, model_state = self.apply(params, ctx, x)
-        return Loss(jnp.mean(self.criterion(outputs, y)), model_state=model_state)
+        losses = self.criterion(among_classes(outputs, mask), y)
+        return Loss(mean_of_rows(losses, mask), model_state=model_state)
 
     def apply(self, params: PyTree, ctx: Context, x: PyTree) -> tuple[PyTree, PyTree]:
         """Run either kind of model, and return its outputs and next state."""
@@ -111,7 +113,7 @@ def over_tasks(
     """Map `fn` over `tasks`, giving each a key of its own."""
     if not isinstance(tasks, Task):
         raise TypeError(
-            f"`tasks` is a {type(tasks).__name__}, but it must be a batch of equal-sized tasks. "
+            f"`tasks` is a {type(tasks).__name__}, but it must be a batch of tasks. "
             "Pass `metagrad.data.Task(support=(x, y), query=(x, y))`, with a leading task axis."
         )
     count = leading_length(tasks, "tasks", "task")
@@ -151,21 +153,12 @@ def clipping(max_norm: float | None) -> optax.GradientTransformation:
     return optax.clip_by_global_norm(max_norm)
 
 
-def _pair(examples: PyTree) -> tuple[PyTree, PyTree]:
-    if not isinstance(examples, tuple | list) or len(examples) != 2:
-        raise TypeError(
-            f"A task's support and query must each be a pair, but one is "
-            f"{jax.tree.structure(examples)}. Pass `(x, y)`, where each may be a tree."
-        )
-    return examples[0], examples[1]
-
-
-def _accuracy(outputs: PyTree, y: PyTree) -> jax.Array | None:
+def _accuracy(outputs: PyTree, y: PyTree, mask: Mask | None) -> jax.Array | None:
     if not (hasattr(outputs, "shape") and hasattr(y, "dtype")):
         return None
     if not jnp.issubdtype(y.dtype, jnp.integer) or outputs.shape[:-1] != y.shape:
         return None
-    return jnp.mean(outputs.argmax(-1) == y) if outputs.ndim else None
+    return mean_of_rows(outputs.argmax(-1) == y, mask) if outputs.ndim else None
 
 
 def _pool(per_task: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from jax import lax
 
 from metagrad._checks import PyTree, describe, whole_number
 from metagrad._core.state import Context, State
+from metagrad.fewshot._examples import unpacked
 from metagrad.fewshot._method import Criterion, Method, Model, require_trained
 
 
@@ -32,7 +33,7 @@ class ProtoNet(Method):
         self.ways = whole_number(ways, "ways", least=1)
 
     def adapt(self, trained: State, support: PyTree, *, steps: int | None = None) -> State:
-        params, (x, y) = require_trained(trained).params["params"], support
+        params, (x, y, mask) = require_trained(trained).params["params"], unpacked(support)
         if not jnp.issubdtype(y.dtype, jnp.integer) or y.ndim != 1:
             raise TypeError(
                 f"The support's `y` is {describe(y)}, but prototypes need one integer label per "
@@ -41,6 +42,8 @@ class ProtoNet(Method):
         ctx = Context(jnp.int32(0), trained.key, trained.model_state, training=True)
         embeddings, model_state = self.apply(params, ctx, x)
         members = jax.nn.one_hot(y, self.ways, axis=0, dtype=embeddings.dtype)
+        if mask is not None:
+            members = jnp.where(mask.rows[None], members, 0)
         counts = members.sum(1)
         prototypes = members / counts.clip(min=1)[:, None] @ lax.collapse(embeddings, 1)
         is_lost = ((y < 0) | (y >= self.ways)).any()

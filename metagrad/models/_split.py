@@ -143,7 +143,7 @@ def _apply_on_stacks(
         frozen.packing.rows(frozen.arrays),
     )
     program = trace(lambda *parts: adapter.apply(_joined(*parts), ctx, call), params, types)
-    return (_run if is_staging() else compiled(_run, program))(program, params, frozen)
+    return (_run if is_staging() else compiled(_run, program, "apply"))(program, params, frozen)
 
 
 def _run(program: Program, params: PyTree, frozen: Frozen) -> PyTree:

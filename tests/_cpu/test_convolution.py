@@ -1,6 +1,7 @@
 """The tuned convolutions against JAX's native ones."""
 
 import math
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import lax
 
 import metagrad as mg
 from metagrad._cpu import convolution, convolution_kernels
-from tests.support import assert_close, python_loop, random_like, tuned
+from tests.support import assert_close, python_loop, random_like, tuned, with_notes
 
 
 def random_convolution(seed):
@@ -161,7 +162,7 @@ def layer_arguments(dtype=float):
 @pytest.mark.costly
 def test_a_learner_tunes_the_losss_own_convolutions(name):
     ours, plain = (jax.jit(jax.grad(fn, (0, 1))) for fn in meta_loss(name))
-    text = ours.lower(*layer_arguments()).as_text(debug_info=True)
+    text = with_notes(ours.lower)(*layer_arguments()).as_text(debug_info=True)
     assert "metagrad_rewrite[convolutions]" in text
     assert "stablehlo.convolution" not in text  # in float64, none is left for the library
     assert_close(ours(*layer_arguments()), plain(*layer_arguments()))
@@ -256,7 +257,7 @@ def test_jaxs_debugging_modes(float32):
 
     learner, x = mg.Learner(loss, optax.sgd(1.0)), jnp.ones((1, 1, 3, 3))
     start = learner.init(jnp.ones((1, 1, 1, 1)))
-    with jax.disable_jit():
+    with jax.disable_jit(), mock.patch("metagrad._core.learner.learner.is_stepping", bool):
         assert learner.step(start, x)[0].params.item() == 1 - 18
     with jax.debug_nans(), pytest.raises(FloatingPointError):
         learner.evaluate(start.replace(params=0 * start.params), jnp.inf * x)

@@ -84,7 +84,9 @@ def test_a_nan_is_handed_on_from_any_place_in_a_window(place, wrap):
     np.testing.assert_array_equal(result, block(x))
 
 
-def test_a_window_of_minus_infinity_outside_jit():
+def test_a_window_of_minus_infinity_outside_jit(monkeypatch):
+    monkeypatch.setattr("metagrad._core.tasks.map_tasks.is_stepping", lambda: False)
+
     def total(x):
         return jnp.exp(pool(2 * x + 1)).sum()
 

@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 import metagrad as mg
-from tests.support import assert_close, random_like
+from tests.support import assert_close, random_like, with_notes
 
 pytestmark = pytest.mark.usefixtures("float32")
 ALL = (
@@ -50,6 +50,7 @@ def meta_gradient(trainable=None):
     return jax.jit(jax.grad(total))
 
 
+@with_notes
 def lowered(fn, platform, *args):
     return fn.trace(*args).lower(lowering_platforms=(platform,)).as_text(debug_info=True)
 

@@ -28,7 +28,7 @@ def test_a_score_is_that_of_a_run_with_the_row_at_weight_zero(model, options, ti
 
     numbers, batches = zip(*job.by_length(POOL), strict=True)
     assert [batch["mask"].shape[1] for batch in batches] == [16, 24]
-    found = attribution.candidates(job.train, measure, 16, job.added, batches, steps=[1])
+    found, _ = attribution.candidates(job.train, measure, 16, job.added, batches, steps=[1])
     places = np.concatenate(numbers)
 
     # The same run, whose second batch has the pool too. All else is as the pool's docs say.

@@ -57,7 +57,7 @@ def test_a_score_is_the_slope_of_a_run_that_has_the_row_at_weight_zero(optimizer
     expected = jax.grad(lambda x: measure(train(jnp.ones(12), x, steps)))(jnp.zeros(7))
     assert np.abs(expected).min() > 1e-7
     found = candidates(train, measure, 12, errors, iter([POOL[:5], POOL[5:]]), steps=steps)
-    assert_close(found, np.asarray(expected), 1e-8)
+    assert_close(found[0], np.asarray(expected), 1e-8)
 
 
 @pytest.mark.costly

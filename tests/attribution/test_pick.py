@@ -44,3 +44,10 @@ def test_the_odds_are_those_of_the_rank():
 def test_a_bad_argument_is_named(given):
     with pytest.raises(ValueError, match=f"`{min(given)}"):
         pick([1.0, 2.0], **{"keep": 0.5} | given)
+
+
+def test_rows_that_are_low_by_chance_go_with_their_kind():
+    is_wrong = np.arange(1000) % 2 == 1
+    scores = np.where(is_wrong, 1 + 2 * rng.normal(size=1000), -1 + rng.normal(size=1000) / 9)
+    assert is_wrong[pick(scores, 0.05, temperature=0)].all()
+    assert not is_wrong[pick(scores, 0.05, alike=is_wrong, temperature=0)].any()

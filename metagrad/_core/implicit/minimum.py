@@ -23,6 +23,7 @@ from metagrad._core.implicit.stationarity import Equations
 from metagrad._core.learner.trainable import Trainable, partition_trainable
 from metagrad._core.state import State
 from metagrad._cpu.tuning import tuned
+from metagrad._debugging import filtered
 from metagrad._jaxpr.program import Program, trace
 from metagrad._rules import obstacles
 from metagrad._rules.exact import trace_exact
@@ -31,6 +32,7 @@ from metagrad._trees import combine, partition_real
 from metagrad.config import is_outlining
 
 
+@filtered
 def implicit(
     objective: Callable[[PyTree], jax.typing.ArrayLike],
     params: PyTree,

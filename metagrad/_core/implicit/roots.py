@@ -18,12 +18,14 @@ from metagrad._core.implicit.solving import (
 )
 from metagrad._core.implicit.stationarity import Equations
 from metagrad._cpu.tuning import tuned
+from metagrad._debugging import filtered
 from metagrad._jaxpr.program import Program, trace
 from metagrad._rules.root import as_root, linearised
 from metagrad._trees import combine, partition, partition_real
 from metagrad.config import is_outlining
 
 
+@filtered
 def root(
     residual: Callable[[PyTree], PyTree],
     solution: PyTree,
@@ -52,6 +54,7 @@ def root(
     return _solved(residual, "residual", lambda x, y: y, solution, solver, rtol)
 
 
+@filtered
 def fixed_point(
     fn: Callable[[PyTree], PyTree],
     solution: PyTree,

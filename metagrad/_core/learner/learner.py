@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,18 +15,19 @@ from metagrad._checks import (
     describe,
     first_difference,
     require_function,
-    same_structure,
     strongly_typed,
     whole_number,
 )
 from metagrad._core import collated
 from metagrad._core.learner import gradients, nudges, updates
+from metagrad._core.learner.descent import trace_update
 from metagrad._core.learner.losses import LossFn, call_loss, zero_if_empty
-from metagrad._core.learner.microbatches import in_parts
+from metagrad._core.learner.microbatches import in_parts, in_parts_by_values
 from metagrad._core.learner.trainable import Trainable, partition_trainable, require_differentiable
 from metagrad._core.state import Context, Info, Loss, State
+from metagrad._debugging import filtered, if_traceable, is_stepping, is_transformed, quietly
 from metagrad._jaxpr.arrays import is_staging
-from metagrad._jaxpr.program import Program, trace, with_numbers_hoisted
+from metagrad._jaxpr.program import Program, with_numbers_hoisted
 from metagrad._rules.exact import trace_as_written
 from metagrad._trees import combine
 from metagrad.config import measuring
@@ -85,6 +87,7 @@ class Learner:
         self._options = updates.Options(first_order, mixed_mode)
         self._microbatches = whole_number(microbatches, "microbatches", least=1)
 
+    @filtered
     def init(
         self,
         params: PyTree,
@@ -115,24 +118,22 @@ class Learner:
             step=jnp.zeros((), jnp.int32),
         )
 
-    def step(self, state: State, batch: PyTree) -> tuple[State, Info]:
-        """Take one optimizer step. The `Info` is measured before the update."""
+    @filtered
+    def step(self, state: State, batch: PyTree, **optimizer_args: Any) -> tuple[State, Info]:
+        """Take one optimizer step. The `Info` is measured before the update.
+
+        `optimizer_args` go to the optimizer's `update` as optax's extra arguments, and keep their
+        derivatives. `optim.gated` makes an optimizer that takes its settings in that way.
+        """
         _require_state(state)
         batch = collated.for_a_step(batch)
         active, frozen = partition_trainable(state.params, self._trainable)
         require_differentiable(active)
         ctx = Context(state.step, state.key, state.model_state, training=True)
-        loss, own = gradients.traced_per_device(
-            lambda active: self._trace_loss(ctx, batch, frozen, active), active
+        take = self._step_by_values if is_stepping() else self._step_by_traces
+        active, opt_state, step, result = take(
+            ctx, batch, frozen, active, state.opt_state, optimizer_args
         )
-        _require_real(loss.outputs.value)
-        problem = updates.Problem(_reusable(loss), ctx, batch, frozen, own, self._options)
-        nudge = nudges.asked_for(active, frozen, ctx)
-        value_fn = problem.value if nudge is None else _refuse_line_search
-        descend = functools.partial(self._descend, value_fn=value_fn)
-        update = trace(descend, active, state.opt_state, own, loss.outputs.value)
-        given = _reusable(update), active, state.opt_state, nudge
-        active, opt_state, step, result = problem.step(*given)
         # Frozen leaves stay the very same objects, so `unroll` sees that they need no checkpoint.
         state = state.replace(
             params=combine(active, frozen),
@@ -142,47 +143,99 @@ class Learner:
         )
         return state, Info(result.value, result.aux)
 
+    @filtered
     def evaluate(self, state: State, batch: PyTree) -> Info:
         """Measure the loss with `ctx.training` False. A returned `model_state` is dropped."""
         _require_state(state)
         batch = collated.for_a_step(batch)
         ctx = Context(state.step, state.key, state.model_state, training=False)
-        loss = _reusable(self._trace_loss(ctx, batch, None, state.params))
-        return updates.Problem(loss, ctx, batch, None, state.params, self._options).measure()
+        given, manner = (ctx, batch, None, state.params), contextlib.nullcontext
+        if is_stepping():
+            result = self._loss_by_values(*given)
+            if not self._needs_traces(result, *given):
+                return Info(result.value, result.aux)
+            manner = quietly  # type: ignore[assignment]
+        with manner():
+            loss = _reusable(self._trace_loss(*given))
+        return updates.Problem(loss, *given, self._options).measure()
+
+    def _step_by_traces(
+        self,
+        ctx: Context,
+        batch: PyTree,
+        frozen: PyTree,
+        active: PyTree,
+        before: PyTree,
+        gates: Any,
+    ) -> tuple[PyTree, PyTree, jax.Array, Loss]:
+        loss, own = gradients.traced_per_device(
+            lambda active: self._trace_loss(ctx, batch, frozen, active), active
+        )
+        _require_real(loss.outputs.value)
+        problem = updates.Problem(_reusable(loss), ctx, batch, frozen, own, self._options)
+        nudge = nudges.asked_for(active, frozen, ctx)
+        value_fn = problem.value if nudge is None else _refuse_line_search
+        update = trace_update(
+            self._update, value_fn, gates, active, before, own, loss.outputs.value
+        )
+        return problem.step(_reusable(update), active, before, nudge)
+
+    def _step_by_values(
+        self,
+        ctx: Context,
+        batch: PyTree,
+        frozen: PyTree,
+        active: PyTree,
+        before: PyTree,
+        gates: Any,
+    ) -> tuple[PyTree, PyTree, jax.Array, Loss]:
+        """The same step by `jax.grad` of the user's own code, which so sees real values."""
+        held = jax.lax.stop_gradient if self._options.first_order else lambda tree: tree
+
+        def loss(active: PyTree, frozen: PyTree) -> tuple[jax.Array, Loss]:
+            result = self._loss_by_values(ctx, batch, frozen, active)
+            _require_real(result.value)
+            return result.value, result
+
+        grads, result = jax.grad(loss, has_aux=True)(*held((active, frozen)))
+        value = result.value
+        with quietly():
+            if self._options.first_order and is_transformed((active, frozen)):
+                result = jax.vjp(loss, active, frozen, has_aux=True)[2]  # with all its derivatives
+            if self._needs_traces(result, ctx, batch, frozen, active):
+                return self._step_by_traces(ctx, batch, frozen, active, before, gates)
+            given = active, before, grads, value
+            update = trace_update(self._update, lambda x: loss(x, held(frozen))[0], gates, *given)
+        active, after = optim.made_safe(update, before)(*given)
+        return active, after, ctx.step + 1, result
+
+    def _needs_traces(self, result: Loss, *args: PyTree) -> bool:
+        return is_transformed(result) and bool(
+            if_traceable(lambda: updates.differs_from_plain_jax(self._trace_loss(*args)))
+        )
+
+    def _loss_by_values(self, ctx: Context, batch: PyTree, frozen: PyTree, active: PyTree) -> Loss:
+        if ctx.key is not None:
+            ctx = ctx.replace(key=jax.random.fold_in(ctx.key, ctx.step))
+        on_batch = self._on_batch(frozen, active)
+        with measuring(not ctx.training):
+            return in_parts_by_values(
+                on_batch, jax.tree.map(jnp.asarray, batch), ctx, self._microbatches
+            )
+
+    def _on_batch(self, frozen: PyTree, active: PyTree) -> Callable[[PyTree, Context], Loss]:
+        params = active if frozen is None else combine(active, frozen)
+        return functools.partial(call_loss, self._loss, params)
 
     def _trace_loss(self, *args: PyTree) -> Program:
         def loss(ctx: Context, batch: PyTree, frozen: PyTree, active: PyTree) -> Loss:
-            params = active if frozen is None else combine(active, frozen)
-            on_batch = functools.partial(call_loss, self._loss, params)
             if self._microbatches == 1:
-                return on_batch(batch, ctx)
-            return in_parts(on_batch, batch, ctx, self._microbatches)
+                return self._on_batch(frozen, active)(batch, ctx)
+            return in_parts(self._on_batch(frozen, active), batch, ctx, self._microbatches)
 
         with measuring(not args[0].training):
             program = trace_as_written(loss, *args)
         return zero_if_empty(program) if self._microbatches == 1 else program
-
-    def _descend(
-        self, params: PyTree, before: PyTree, grads: PyTree, value: jax.Array, **extra: Any
-    ) -> tuple[PyTree, PyTree]:
-        # The direction of steepest ascent.
-        grads = jax.tree.map(lambda x: x.conj() if x.dtype.kind == "c" else x, grads)
-        try:
-            changes, after = self._update(grads, before, params, grad=grads, value=value, **extra)
-        except (TypeError, ValueError, AttributeError) as error:
-            raise ValueError(f"The optimizer's update failed: {error}\n{_OFFERED}") from error
-        if difference := first_difference(params, changes, "params", dtypes=False):
-            raise ValueError(f"In the optimizer's update, {difference}. {_OFFERED}")
-        return _apply_updates(params, changes), _keep_dtypes(before, after)
-
-
-_apply_updates = jax.jit(optax.apply_updates, inline=True)  # which is traced only once
-_OFFERED = (
-    "A Learner gives its optimizer one gradient shaped like the trainable parameters, and the "
-    "extra arguments `value`, `grad` and `value_fn`. An optimizer that needs more (per-example "
-    "gradients, a pair of parameter trees, another argument) needs a step function of your own, "
-    "with `optim.safe`; `unroll` takes any."
-)
 
 
 def _refuse_line_search(*_: Any, **__: Any) -> None:
@@ -213,26 +266,6 @@ def _adopt(live: PyTree, fresh: PyTree) -> PyTree:
     return live
 
 
-def _keep_dtypes(old: PyTree, new: PyTree) -> PyTree:
-    def cast(was: jax.Array, now: jax.Array) -> jax.Array:
-        # Only precision is adjusted; a change of kind would lose the value, and is reported.
-        if all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in (was, now)):
-            return jnp.asarray(now, was.dtype)
-        return now
-
-    is_strong = all(isinstance(x, jax.Array) and not x.weak_type for x in jax.tree.leaves(new))
-    if is_strong and not first_difference(old, new, "opt_state"):
-        return new
-    if same_structure(old, new):
-        new = jax.tree.map(cast, old, strongly_typed(new, "opt_state"))
-    if difference := first_difference(old, new, "opt_state"):
-        raise ValueError(
-            f"In the optimizer's update, {difference}. Its `init` must give the structure, shapes "
-            f"and dtypes that its `update` returns. {_OFFERED}"
-        )
-    return new
-
-
 def _checked_key(key: Any) -> jax.Array | None:
     if key is None:
         return None
@@ -253,7 +286,7 @@ def _require_state(state: object) -> None:
         )
 
 
-def _require_real(value: jax.ShapeDtypeStruct) -> None:
+def _require_real(value: Any) -> None:
     if not jnp.issubdtype(value.dtype, jnp.floating):
         raise TypeError(
             f"The loss returned {describe(value)}, which cannot be minimised. Return a real "

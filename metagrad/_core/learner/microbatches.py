@@ -1,6 +1,7 @@
 """A loss over a batch, as the weighted mean of its losses over parts of that batch."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ from jax.typing import ArrayLike
 from metagrad._checks import PyTree, describe, leading_length
 from metagrad._core.learner.losses import zero_if_empty
 from metagrad._core.state import Context, Loss
+from metagrad._debugging import is_transformed, quietly
 from metagrad._jaxpr.arrays import is_sharded, row_shapes, varying_like
 from metagrad._jaxpr.recompute import recomputed
 from metagrad._rules.exact import trace_exact
@@ -23,11 +25,7 @@ LossOn: TypeAlias = Callable[[PyTree, Context], Loss]
 
 def in_parts(loss: LossOn, batch: PyTree, ctx: Context, parts: int) -> Loss:
     """`loss(batch, ctx)` from a checkpointed scan, so any derivative stores one part's work."""
-    try:
-        size = leading_length(batch, "batch", "example")
-    except ValueError as error:
-        error.add_note(f"`microbatches={parts}` cuts the leading axis of each array in the batch.")
-        raise
+    size = _size_of(batch, parts)
     parts = min(parts, size)
     if parts <= 1:
         return zero_if_empty(trace_exact(loss, batch, ctx))(batch, ctx)
@@ -42,20 +40,63 @@ def in_parts(loss: LossOn, batch: PyTree, ctx: Context, parts: int) -> Loss:
             state = state if result.model_state is None else result.model_state
             results.append(result.replace(model_state=None))
             sizes += [rows] * count
-    whole = results[0].aux
-    if any(leaf.ndim > 1 for leaf in jax.tree.leaves(whole)):
-        whole = jax.eval_shape(lambda: loss(batch, ctx).aux)
-    else:
-        whole = row_shapes(whole)
-    shares: Any = np.array(sizes) / size
+    last = None if result.model_state is None else state
+    return _joined(results, sizes, last, lambda: jax.eval_shape(lambda: loss(batch, ctx).aux))
+
+
+def in_parts_by_values(loss: LossOn, batch: PyTree, ctx: Context, parts: int) -> Loss:
+    """The same in a Python loop."""
+    if parts == 1 or (size := _size_of(batch, parts)) <= 1:
+        return _zero_if_no_count(loss(batch, ctx))
+    pieces, results, state = np.array_split(np.arange(size), min(parts, size)), [], ctx.model_state
+    for number, rows in enumerate(pieces):
+        key = None if ctx.key is None else jax.random.fold_in(ctx.key, number)
+        own = ctx.replace(key=key, model_state=state)
+        result = _zero_if_no_count(loss(jax.tree.map(operator.itemgetter(rows), batch), own))
+        state = result.model_state if ctx.training and result.model_state is not None else state
+        results.append(
+            jax.tree.map(lambda x: jnp.asarray(x)[None], result.replace(model_state=None))
+        )
+
+    def whole() -> PyTree:
+        with quietly():
+            return loss(batch, ctx).aux
+
+    return _joined(results, list(map(len, pieces)), state, whole)
+
+
+def _zero_if_no_count(result: Loss) -> Loss:
+    if result.count is None:
+        return result
+    empty = jnp.asarray(result.count) == 0
+    if is_transformed(empty):
+        return result.replace(value=jnp.where(empty, 0, result.value))
+    return result.replace(value=jnp.zeros_like(result.value)) if empty else result
+
+
+def _size_of(batch: PyTree, parts: int) -> int:
+    try:
+        return leading_length(batch, "batch", "example")
+    except ValueError as error:
+        error.add_note(f"`microbatches={parts}` cuts the leading axis of each array in the batch.")
+        raise
+
+
+def _joined(
+    results: list[Loss], sizes: list[int], state: PyTree, whole_aux: Callable[[], PyTree]
+) -> Loss:
+    """From stacks of the parts' results."""
+    has_axes = any(leaf.ndim > 1 for leaf in jax.tree.leaves(results[0].aux))
+    whole = whole_aux() if has_axes else row_shapes(results[0].aux)
+    shares: Any = np.array(sizes) / sum(sizes)
     total = None
-    if result.count is not None:
+    if results[0].count is not None:
         counts = jnp.concatenate([jnp.asarray(x.count) for x in results])
         shares = counts / jnp.where((total := counts.sum()) == 0, 1, total)
     return Loss(
         _mean(shares, jnp.concatenate([result.value for result in results])),
         count=total,
-        model_state=None if result.model_state is None else state,
+        model_state=state,
         aux=jax.tree.map(functools.partial(_join, shares), whole, *(x.aux for x in results)),
     )
 

@@ -13,10 +13,12 @@ from metagrad._core.state import Context, Info, Loss
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.arrays import varying_like
 from metagrad._jaxpr.program import Program, compiled, trace
+from metagrad._jaxpr.rewrite import Rewriter
 from metagrad._jaxpr.stacks import Packing, dense, on_rows
 from metagrad._jaxpr.traits import Trait
 from metagrad._rules.exact import made_exact
 from metagrad._rules.kept import kept
+from metagrad._rules.kinks import without_kink
 from metagrad._rules.skipped import with_zeros_kept
 from metagrad._rules.surrogates import with_surrogates_used_once
 from metagrad.config import is_outlining
@@ -43,11 +45,11 @@ class Problem:
 
     def step(self, update: Program, *state: PyTree) -> tuple[PyTree, PyTree, jax.Array, Loss]:
         """The next parameters, optimizer state and step number, and the loss."""
-        return compiled(_step, (self.loss, update))(self, update, *state)
+        return compiled(_step, (self.loss, update), "step")(self, update, *state)
 
     def measure(self) -> Info:
         """The loss alone."""
-        return compiled(_measure, self.loss)(self)
+        return compiled(_measure, self.loss, "evaluate")(self)
 
     def value(self, active: PyTree) -> jax.Array:
         """The loss at other parameters, as an optimizer sees it."""
@@ -62,6 +64,15 @@ class Problem:
             ctx = ctx.replace(key=jax.random.fold_in(ctx.key, ctx.step))
         loss = loss if is_outlining() else with_surrogates_used_once(made_exact(loss))
         return loss.given(ctx, self.batch)
+
+
+def differs_from_plain_jax(loss: Program) -> bool:
+    """Whether JAX's own second derivative of this loss may be another than that of the run."""
+    exact = made_exact(loss)
+    return with_surrogates_used_once(exact) is not exact or _without_kinks(loss) is not loss
+
+
+_without_kinks = Rewriter(without_kink)
 
 
 def _measure(problem: Problem) -> Info:
@@ -89,14 +100,16 @@ def _step(
     def differentiate(loss: Program) -> tuple[Loss, PyTree]:
         return gradients.choose(loss, *problem.options, may_skip)(loss, frozen, active)
 
-    result, grads = tuned(differentiate, loss)
+    with jax.named_scope("gradient"):
+        result, grads = tuned(differentiate, loss)
     if not may_skip and gradients.mixes_modes(loss, problem.options.mixed_mode):
         grads = kept(grads)  # which is all that its backward pass needs of the forward pass
     update = with_zeros_kept(update) if may_skip else update
     value = result.value if value is None else value
     if nudge is not None:
         grads, value = nudges.added(nudge, grads, value)
-    params, opt_state = update(params, opt_state, grads, value)
+    with jax.named_scope("update"):
+        params, opt_state = update(params, opt_state, grads, value)
     if is_packed:
         params, opt_state = of_params.unpack(params), of_state.unpack(opt_state)
     return params, opt_state, problem.ctx.step + 1, result

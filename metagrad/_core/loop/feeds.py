@@ -9,6 +9,7 @@ import jax
 from metagrad._checks import PyTree, first_difference, leading_length, require_arrays, whole_number
 from metagrad._core.collated import of_one_length
 from metagrad._core.tasks.ragged import Ragged, as_dense, require_not_nested
+from metagrad._jaxpr.arrays import row_at
 
 
 @jax.tree_util.register_dataclass
@@ -114,6 +115,12 @@ def stream(iterable: Iterable[PyTree], steps: int, *, replay: bool = True) -> Fe
             "Call a generator function to get its generator; for stacked arrays, use `each`."
         )
     return Stream(None, None, None, whole_number(steps, "steps"), iterable, replay)
+
+
+def batch_of(feed: Feed, number: jax.typing.ArrayLike) -> PyTree:
+    """What a feed gives the step with this number."""
+    row = feed.shared if feed.xs is None else row_at(feed.xs, number)
+    return feed.load(row) if feed.load else row
 
 
 def require_feed(feed: object) -> None:

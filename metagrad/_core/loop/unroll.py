@@ -10,15 +10,18 @@ from jax import lax
 
 from metagrad._checks import PyTree, spell_bytes
 from metagrad._core.loop.checkpoints import Checkpoints, Schedule, checkpointed_scan
-from metagrad._core.loop.feeds import Feed
+from metagrad._core.loop.feeds import Feed, require_feed
 from metagrad._core.loop.interception import intercepted, stored
 from metagrad._core.loop.loop import Carry, Leaves, Loop, Step, prepare
+from metagrad._core.loop.stepping import python_loop
+from metagrad._debugging import filtered, is_stepping
 from metagrad._jaxpr.arrays import is_staging
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import compiled
 from metagrad._trees import combine
 
 
+@filtered
 def unroll(
     step: Step[Carry],
     state: Carry,
@@ -53,10 +56,13 @@ def unroll(
     (8.0, 12.0)
     """
     feed = stored(feed)
+    require_feed(feed)
+    if len(feed) and is_stepping():
+        return python_loop(step, state, feed, truncate, until)
     loop, carry = prepare(step, state, feed, checkpoints, truncate, until)
     if not loop.skipped and (answer := intercepted(step, state, feed, until)):
         return answer
-    run = _tuned_run if is_staging() else compiled(_tuned_run, loop)
+    run = _tuned_run if is_staging() else compiled(_tuned_run, loop, name="unroll")
     carry, outputs = run(loop, carry, feed.xs)
     fixed = lax.stop_gradient(loop.fixed) if loop.skipped else loop.fixed
     return jax.tree.unflatten(jax.tree.structure(state), combine(carry, fixed)), outputs

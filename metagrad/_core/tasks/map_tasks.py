@@ -11,12 +11,14 @@ from metagrad._checks import PyTree, leading_length, require_function, whole_num
 from metagrad._core.tasks.chunks import map_in_chunks, why_not_split
 from metagrad._core.tasks.devices import Axes, find_cores, find_devices
 from metagrad._core.tasks.ragged import Ragged, join, require_not_nested
-from metagrad._jaxpr.arrays import is_sharded, row_shapes
+from metagrad._debugging import filtered, if_traceable, is_stepping, is_transformed, quietly
+from metagrad._jaxpr.arrays import is_sharded, row_at, row_shapes
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import trace
 from metagrad.config import is_outlining
 
 
+@filtered
 def map_tasks(
     fn: Callable[[PyTree], PyTree],
     tasks: PyTree | Ragged,
@@ -52,6 +54,16 @@ def map_tasks(
     if isinstance(chunk, str) and chunk != "auto":
         raise ValueError(f'`chunk` is {chunk!r}. Pass "auto" or a number of tasks.')
     size = None if isinstance(chunk, str) else whole_number(chunk, "chunk", least=1)
+    if count and is_stepping():
+        results = [fn(row_at(tasks, number)) for number in range(count)]
+        # A nonlinear backward rule on a shared value must see the sum over the tasks.
+        row = row_shapes(tasks)
+        if not (
+            is_transformed(results) and if_traceable(lambda: why_not_split(trace(fn, row), row))
+        ):
+            return jax.tree.map(lambda *rows: jax.numpy.stack(rows), *results)
+        with quietly():
+            return jax.vmap(fn)(tasks)
     if is_outlining():
         if axis is None and not any(map(is_sharded, jax.tree.leaves(tasks))):
             mesh = None

@@ -21,10 +21,11 @@ from metagrad._core.loop.loop import Leaves, Loop, Step, prepare
 from metagrad._drivers.batches import Stored, Streamed
 from metagrad._jaxpr.arrays import is_staging, row_at, row_shapes, zeros_of
 from metagrad._jaxpr.costs import measure
+from metagrad._jaxpr.nonfinite import culprit
 from metagrad._jaxpr.program import compiled
 from metagrad._store.arrays import copied, on_host, plain, spans_hosts, typed
 from metagrad._store.identity import Identity
-from metagrad._trees import combine
+from metagrad._trees import combine, partition
 
 _OUTPUT_BUFFER_BYTES = 2**18  # cleared once per block, so it must be cheap beside a short block
 _MOST_RESHARDINGS = 3
@@ -50,7 +51,7 @@ class Blocks:
             Streamed(feed, state, is_saved=is_saved) if isinstance(feed, Stream) else Stored(feed)
         )
         self._step = step
-        self._loop, self.initial = prepare(step, state, self.batches.template, "off", None, None)
+        self._loop, self.initial = self._prepared(step, state)
         self.inputs = jax.tree.leaves((self._loop, self.initial, self.batches.template))
         if is_staging() or any(isinstance(leaf, jax.core.Tracer) for leaf in self.inputs):
             raise TypeError(
@@ -64,10 +65,13 @@ class Blocks:
         self.capacity = max(
             1, min(self.batches.capacity, _OUTPUT_BUFFER_BYTES // max(row_bytes, 1))
         )
-        self._compiled = compiled(_block, self._loop, static_argnums=0, donate_argnums=2)
+        self._compiled = compiled(_block, self._loop, "fit", static_argnums=0, donate_argnums=2)
         self.spans_hosts = False
         if self.steps and jax.device_count() > 1:
             self._settle()
+
+    def _prepared(self, step: Step[Any], state: PyTree) -> tuple[Loop, Leaves]:
+        return prepare(step, state, self.batches.template, "off", None, None)
 
     def _settle(self) -> None:
         """Shard the first state as blocks will leave it, so that one program runs them all."""
@@ -146,10 +150,25 @@ class Blocks:
         name = jax.tree.leaves(self.carry_of(names))[index]
         raise FloatingPointError(
             f"The state is not finite after step {start + 1} of {self.steps} (batch {start}, "
-            f"counting from 0): {name} holds {'NaN' if block.faults[index] == _NAN else 'inf'}. "
-            "Check that batch, lower the learning rate or clip the gradients. If the value is "
-            "meant, pass `check_finite=False`."
+            f"counting from 0): {name} holds {'NaN' if block.faults[index] == _NAN else 'inf'}."
+            f"{self._culprit(before, start)} Check that batch, "
+            "lower the learning rate or clip "
+            "the gradients. If the value is meant, pass `check_finite=False`."
         )
+
+    def _culprit(self, before: Leaves, start: int) -> str:
+        """A sentence on the operation in the step from `before` that made the value."""
+        if self.spans_hosts or any(leaf.is_deleted() for leaf in jax.tree.leaves(before)):
+            return ""
+        xs, offset = self.batches.rows(start, 1)
+        is_checked = iter(self._allowed_faults == _FINITE)
+        chosen = jax.tree.map(lambda _: next(is_checked), before)
+
+        def step(loop: Loop, carry: Leaves, row: PyTree) -> PyTree:
+            return partition(loop.body(carry, row)[0], chosen)[0]
+
+        source = culprit(step, self._loop, before, row_at(xs, offset))
+        return f" It began in {source}." if source else ""
 
     def _faulty(self, block: Block) -> np.ndarray:
         return block.faults > self._allowed_faults
@@ -193,7 +212,12 @@ def _block(
     is_short = capacity >= _BURST and measure(loop.step).largest_flops < _BURST_FLOPS
     carry, buffers = loop.tuned(run, 1, _BURST if is_short else 1)
     carry = whole.unpacked(carry)
-    return carry, buffers, jnp.asarray([_worst(leaf) for leaf in jax.tree.leaves(carry)], jnp.int32)
+    return carry, buffers, faults_of(carry)
+
+
+def faults_of(carry: Leaves) -> jax.Array:
+    """For each leaf, the worst that it holds."""
+    return jnp.asarray([_worst(leaf) for leaf in jax.tree.leaves(carry)], jnp.int32)
 
 
 def _worst(leaf: jax.Array) -> jax.typing.ArrayLike:

@@ -15,12 +15,14 @@ from metagrad._checks import PyTree, whole_number
 from metagrad._core.loop.feeds import Feed
 from metagrad._core.loop.loop import Carry, Step
 from metagrad._core.state import Info
+from metagrad._debugging import filtered, is_stepping
 from metagrad._drivers import console
 from metagrad._drivers.batches import Streamed
 from metagrad._drivers.fit import history
 from metagrad._drivers.fit.blocks import Blocks
 from metagrad._drivers.fit.directory import Directory
 from metagrad._drivers.fit.reports import Callback, Watchers
+from metagrad._drivers.fit.stepping import SteppedBlocks
 from metagrad._store.hosts import Hosts
 from metagrad._store.identity import types_of
 from metagrad._store.manifest import FIT
@@ -28,8 +30,12 @@ from metagrad._store.store import Saving, is_close
 
 _BLOCK_SECONDS = 0.5  # long enough to hide a block's overhead, short enough for the bar and Ctrl-C
 _MOST_GROWTH = 8
+# The state before a block is kept, to find the step and the line of a NaN. Beyond this size it is
+# kept only if there are several steps to tell apart.
+_SMALL_BYTES = 2**27
 
 
+@filtered
 def fit(
     step: Step[Carry],
     state: Carry,
@@ -78,7 +84,7 @@ def fit(
         The final state and the stacked outputs of all steps, those before a resume included.
 
     Raises:
-        FloatingPointError: The state is not finite. The message names the step and the leaf.
+        FloatingPointError: The state is not finite. It names the step, the leaf and the line.
         ValueError: `directory` is damaged or holds another run. It is left untouched.
 
     >>> import metagrad as mg
@@ -96,7 +102,8 @@ def fit(
     if best is not None and directory is None:
         raise ValueError("`best` keeps a state in `directory`, but there is none. Pass one.")
     saving = Saving(directory, settings, assume_same)
-    blocks = Blocks(step, state, feed, is_saved=directory is not None)
+    kind = SteppedBlocks if is_stepping() and isinstance(feed, Feed) and len(feed) else Blocks
+    blocks = kind(step, state, feed, is_saved=directory is not None)
     if not len(feed):
         return blocks.state(blocks.initial), blocks.outputs(blocks.empty_rows())
     periods = save_every, callback_every or save_every
@@ -144,6 +151,7 @@ class _Run:
         self.rows = blocks.empty_rows()
         self.carry, self.done = blocks.initial, 0
         self._is_stopped = False
+        self._is_small = sum(x.nbytes for x in jax.tree.leaves(self.carry)) <= _SMALL_BYTES
         if store:
             self.carry, self.done = store.read(self.rows), store.saved["step"]
             self._is_stopped = store.saved["is_stopped"] and watchers.stop is not None
@@ -228,7 +236,7 @@ class _Run:
             self.carry,
             self.done,
             count,
-            keeps=self._is_shown or (self._check_finite and count > 1),  # to find the step
+            keeps=self._is_shown or (self._check_finite and (count > 1 or self._is_small)),
             meanwhile=lambda: batches.read_ahead(end, self._ahead),
         )
         self._is_shown = False

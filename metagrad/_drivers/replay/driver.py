@@ -10,6 +10,7 @@ import numpy as np
 from metagrad._checks import PyTree, require_function
 from metagrad._core.loop.feeds import Feed
 from metagrad._core.loop.loop import Leaves, Loop, Step, prepare
+from metagrad._debugging import filtered
 from metagrad._drivers.replay import budget
 from metagrad._drivers.replay.pieces import Pieces, require_queries, trace_pieces
 from metagrad._drivers.replay.programs import Programs
@@ -25,6 +26,7 @@ from metagrad._store.manifest import REPLAY
 from metagrad._store.store import Saving
 
 
+@filtered
 def replay(
     make: Callable[[PyTree], tuple[Step[Any], PyTree]],
     meta: PyTree,

@@ -22,6 +22,7 @@ from metagrad._checks import (
     strongly_typed,
     whole_number,
 )
+from metagrad._debugging import filtered
 from metagrad._drivers import console
 from metagrad._drivers.tune.search import Point, Search
 from metagrad._drivers.tune.space import Bounds, Space
@@ -76,6 +77,7 @@ class Tuned:
         return "\n".join(lines)
 
 
+@filtered
 def tune(
     train: Callable[[PyTree], ArrayLike],
     start: PyTree,

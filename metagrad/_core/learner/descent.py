@@ -1,0 +1,75 @@
+"""Trace an optimizer's update, and check what it reads and returns."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from metagrad._checks import PyTree, first_difference, same_structure, strongly_typed
+from metagrad._jaxpr.program import Program, trace
+
+_apply_updates = jax.jit(optax.apply_updates, inline=True)  # which is traced only once
+_OFFERED = (
+    "A Learner gives its optimizer one gradient shaped like the trainable parameters, and the "
+    "extra arguments `value`, `grad`, `value_fn` and those passed to `step`. An optimizer that "
+    "needs more (per-example gradients, a pair of parameter trees) needs a step function of your "
+    "own, with `optim.safe`; `unroll` takes any."
+)
+
+
+def trace_update(
+    update: Callable[..., Any], value_fn: Any, gates: dict[str, Any], *args: PyTree
+) -> Program:
+    """From the parameters, the state, the gradient and the value, the first two anew."""
+    traced = {name: x for name, x in gates.items() if all(map(_is_data, jax.tree.leaves(x)))}
+
+    def descend(
+        traced: dict[str, Any], params: PyTree, before: PyTree, grads: PyTree, value: jax.Array
+    ) -> tuple[PyTree, PyTree]:
+        # The direction of steepest ascent.
+        grads = jax.tree.map(lambda x: x.conj() if x.dtype.kind == "c" else x, grads)
+        extra = {"value": value, "grad": grads, "value_fn": value_fn} | gates | traced
+        try:
+            changes, after = update(grads, before, params, **extra)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise ValueError(f"The optimizer's update failed: {error}\n{_OFFERED}") from error
+        if difference := first_difference(params, changes, "params", dtypes=False):
+            raise ValueError(f"In the optimizer's update, {difference}. {_OFFERED}")
+        return _apply_updates(params, changes), _keep_dtypes(before, after)
+
+    program = trace(descend, traced, *args)
+    if names := [path[0].key for path, _ in jax.tree.leaves_with_path(traced)]:
+        read = program.needed_for(range(len(jax.tree.leaves(program.outputs))))
+        if ignored := set(names) - {names[i] for i in read if i < len(names)}:
+            raise ValueError(
+                f"The optimizer ignores `{min(ignored)}`, as optax's own do with any extra "
+                f"argument. Use `optim.gated(make, {min(ignored)}=...)`, which reads it."
+            )
+    return program.given(traced)
+
+
+def _is_data(leaf: Any) -> bool:
+    """A Python bool or a string may steer the optimizer's own code, and is left as it is."""
+    return type(leaf) in (int, float) or hasattr(leaf, "dtype")
+
+
+def _keep_dtypes(old: PyTree, new: PyTree) -> PyTree:
+    def cast(was: jax.Array, now: jax.Array) -> jax.Array:
+        # Only precision is adjusted; a change of kind would lose the value, and is reported.
+        if all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in (was, now)):
+            return jnp.asarray(now, was.dtype)
+        return now
+
+    is_strong = all(isinstance(x, jax.Array) and not x.weak_type for x in jax.tree.leaves(new))
+    if is_strong and not first_difference(old, new, "opt_state"):
+        return new
+    if same_structure(old, new):
+        new = jax.tree.map(cast, old, strongly_typed(new, "opt_state"))
+    if difference := first_difference(old, new, "opt_state"):
+        raise ValueError(
+            f"In the optimizer's update, {difference}. Its `init` must give the structure, shapes "
+            f"and dtypes that its `update` returns. {_OFFERED}"
+        )
+    return new

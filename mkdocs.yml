@@ -26,18 +26,22 @@ plugins:
             docstring_section_style: list
 nav:
   - index.md
-  - Start: [concepts.md, from-higher.md, models.md, data.md, training.md]
+  - Start: [concepts.md, from-higher.md, models.md, training.md, resuming.md]
   - Guides:
       - fewshot.md
+      - data.md
       - tuning.md
+      - optimizers.md
+      - inner-loops.md
       - pretrained.md
       - attribution.md
+      - data-choice.md
       - memory.md
       - replay.md
-      - resuming.md
       - choosing.md
-      - optimizers.md
       - scaling.md
       - troubleshooting.md
       - diagnostics.md
-  - Reference: [api.md, exactness.md, hooks.md, performance.md, results.md, contributing.md]
+      - hooks.md
+  - Reference:
+      [api.md, commands.md, reference.md, exactness.md, performance.md, results.md, contributing.md]

@@ -1,4 +1,4 @@
-"""`attribute` and `select` at their defaults, on pretrained distilgpt2 and DistilBERT.
+"""Attribution at its defaults, on pretrained distilgpt2 and DistilBERT.
 
 The classifier tells which package of Python's standard library a docstring's first line is from,
 which many lines leave open. With `--reviews` it tells praise from blame, which none does.
@@ -180,18 +180,6 @@ def auc(scores: Any, is_flipped: np.ndarray) -> float:
     return wins / is_flipped.sum() / (~is_flipped).sum()
 
 
-def select(args: argparse.Namespace) -> None:
-    """Half of the rows, of which 30% have the wrong label, beside the half of lowest loss."""
-    task = Classifier(args, 0.3)
-    files = "--train", args.out / "train.jsonl", "--target", args.out / "target.jsonl"
-    metrics = command(args, "select", BERT, *files, "--max-length", TOKENS)
-    lowest = 2.0 * (task.training_losses < np.median(task.training_losses))
-    losses = task.job.losses(task.job.train(jnp.asarray(lowest)), task.target)
-    print(
-        f"With the half of lowest loss: {np.asarray(losses)[metrics['held_out_rows']].mean():.4f}"
-    )
-
-
 def step(args: argparse.Namespace) -> None:
     """An Adam step on all weights, with dropout, against eager PyTorch."""
     kinds = transformers.AutoModelForCausalLM, transformers.AutoModelForSequenceClassification
@@ -229,7 +217,7 @@ def step_seconds(model: Any, shape: tuple[int, int]) -> tuple[float, ...]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (facts, learning, labels, probe, select, step)}
+    parts = {part.__name__: part for part in (facts, learning, labels, probe, step)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=parts)
     parser.add_argument("--seed", type=int, default=0)

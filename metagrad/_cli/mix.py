@@ -54,7 +54,9 @@ def mix(
         "natural": goal.losses(job.train(jnp.ones(len(texts)))),
         "before": goal.losses(job.start),
     }
-    metrics = means(losses) | goal.metrics | {"rows": len(texts), "by": by, "rounds": rounds}
+    metrics: dict[str, Any] = (
+        means(losses) | goal.metrics | {"rows": len(texts), "by": by, "rounds": rounds}
+    )
     metrics |= {"guiding_losses": found.measured.tolist(), "history": found.history.tolist()}
     pretrained.write_metrics(out, job, metrics)
     largest = sorted(found.shares.items(), key=lambda pair: -pair[1])[:_MOST_NAMED]

@@ -7,7 +7,7 @@ import os
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 
@@ -75,8 +75,8 @@ def quietly() -> Iterator[None]:
         sys.breakpointhook = usual
 
 
-def if_traceable(test: Callable[[], Any]) -> Any:
-    """What a quiet trace finds. None for code that needs real values, as in `if loss > 9:`."""
-    with contextlib.suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError), quietly():
-        return test()
+def if_traceable(trace: Callable[[], Result]) -> Result | None:
+    """A quiet trace. None for code that needs real values, as `if loss > 9:` does."""
+    with contextlib.suppress(Exception), quietly():  # any real fault shows in the real call
+        return trace()
     return None

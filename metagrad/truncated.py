@@ -46,7 +46,7 @@ class Persistent(Population):
         reset: `reset(meta, key) -> inner` starts an episode. What it takes from `meta` gets the
             gradient of the first segment. A list has one for each kind of task.
         segment: `segment(meta, inner, key) -> (inner, loss)` runs a few inner steps. `loss` is a
-            scalar or a `Loss`. A list has one for each kind of task.
+            scalar or a `Loss`, whose `aux` has no derivative. A list has one for each kind of task.
         segments: The number of segments in an episode, after which a run starts again.
         runs: How many there are of each kind.
         stagger: Spread the runs evenly over the episode, so that every call sees early and late

@@ -57,6 +57,7 @@ META = {"rate": 0.1, "w": {"free": np.array([0.3, 0.0]), "frozen": 0.7}}
         {"first_order": True, "optimizer": optax.polyak_sgd},
         {"microbatches": 2},
         {"loss": with_a_surrogate},
+        {"optimizer": lambda rate: optax.apply_if_finite(optax.sgd(rate), 9)},
         {"loop": {"truncate": 2}},
         {"loop": {"until": lambda state: state.step >= 2}},
         {"loop": {"until": lambda state: state.step >= 0, "truncate": 9}, "microbatches": 9},
@@ -77,7 +78,7 @@ def test_without_jit_each_step_sees_real_values_once(tmp_path, capsys, monkeypat
     monkeypatch.setattr(sys, "breakpointhook", lambda: stops.append(None))
 
     def noisy(w, x, ctx):
-        print(int(ctx.step), float(x))
+        print(int(ctx.step), f"{x:.1f}")
         if x > 1:
             breakpoint()
         return (w - x) ** 2
@@ -99,7 +100,10 @@ def test_without_jit_each_step_sees_real_values_once(tmp_path, capsys, monkeypat
 
 @pytest.mark.costly
 def test_a_saved_run_can_be_stepped_through(tmp_path):
-    learner = mg.Learner(lambda w, x, ctx: (w - x) ** 2, optax.adam(0.25))
+    def inner_loop(w, x, ctx):
+        return mg.unroll(lambda w, x: (jnp.sin(w - x), None), w, mg.repeat(x, 2))[0] ** 2
+
+    learner = mg.Learner(inner_loop, optax.adam(0.25))
 
     def run(steps, **options):
         return mg.fit(learner.step, learner.init(0.0), mg.repeat(1.0, steps), **options)
@@ -108,6 +112,29 @@ def test_a_saved_run_can_be_stepped_through(tmp_path):
     with jax.disable_jit():
         stepped = run(4, directory=tmp_path)
     assert_close(stepped, run(4))
+
+
+def test_an_optimizer_sees_real_values_too(capsys):
+    def update(grads, params):
+        print(grads)
+        return -grads if grads > 1 else 0 * grads
+
+    learner = mg.Learner(lambda w, x, ctx: w**2, optax.stateless(update))
+    with jax.disable_jit():
+        assert learner.step(learner.init(3.0), None)[0].params == -3
+    assert capsys.readouterr().out == "6.0\n"
+
+
+@pytest.mark.costly
+def test_what_needs_a_trace_refuses_code_that_reads_values(tmp_path):
+    def reading(w, x, ctx):
+        return float(x[0, 0]) and with_a_surrogate(w, x, ctx)
+
+    with jax.disable_jit():
+        with pytest.raises(ValueError, match="has a custom derivative rule"):
+            jax.grad(meta_loss)(META, reading)
+        with pytest.raises(ValueError, match="Leave `directory` out"):
+            mg.fit(lambda s, x: (s + float(x), None), 0.0, mg.repeat(1.0, 2), directory=tmp_path)
 
 
 def goes_bad(w, x, ctx):

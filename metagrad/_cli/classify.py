@@ -53,6 +53,8 @@ def images(
 ) -> str:
     """The same for a user's images. A fifth of the classes are for the test."""
     frozen = None if backbone is None else on_features.load(backbone, run.out)
+    if frozen and (saved := mg.settings_of(run.out)) and saved.get("weights") != frozen.checksum:
+        raise ValueError(f"{run.out} holds a run without this --backbone. Choose another --out.")
     classes = data.images(folder, size=size, depth=depth, backbone=frozen, progress=bool(frozen))
     validates = problem.validate or bool(frozen)
     test = max(problem.ways, len(classes) // 5)

@@ -96,7 +96,7 @@ def _run(command: str, flags: dict[str, Any]) -> str:
 def _default_out(command: str, flags: dict[str, Any]) -> Path:
     parts = [
         flags["folder"].resolve().stem if command == "images" else command,
-        flags.get("network"),
+        Path(flags["backbone"]).name if flags.get("backbone") else flags.get("network"),
         flags["method"],
         f"{flags['ways']}way" if "ways" in flags else None,
         f"{flags['shots']}shot",

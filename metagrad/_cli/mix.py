@@ -10,7 +10,7 @@ import numpy as np
 
 from metagrad import attribution, plot
 from metagrad._cli import pretrained
-from metagrad._cli.out import require_own
+from metagrad._cli.out import begin_results
 from metagrad._cli.target import Target, means, require_two
 
 _MOST_SOURCES, _MOST_NAMED = 1000, 8
@@ -36,7 +36,7 @@ def mix(
     with pretrained.blaming_the_rate():
         choice: Any = {"rounds": rounds, "directory": out / "rounds"}
         found = attribution.mixture(train_on, goal.guiding_loss, sources, **choice, **saving)
-    require_own(out, "mix")
+    begin_results(out, "mix")
     spelled = json.dumps(found.shares, indent=2, ensure_ascii=False)
     (out / "weights.json").write_text(spelled + "\n", encoding="utf-8")
     figure = Figure(figsize=(8, 4.5), layout="constrained")

@@ -35,3 +35,9 @@ def require_own(out: Path, command: str) -> None:
     for name in ["metrics.json", *_ALSO_WRITTEN.get(own, ())]:
         if not owners and (out / name).exists():
             raise ValueError(f"{out} holds a {name} of something else. Choose another --out.")
+
+
+def begin_results(out: Path, command: str) -> None:
+    """Before the first of several files: a stop must not leave them beside older figures."""
+    require_own(out, command)
+    (out / "metrics.json").unlink(missing_ok=True)

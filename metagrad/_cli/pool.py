@@ -12,7 +12,7 @@ import numpy as np
 
 from metagrad import attribution, data
 from metagrad._cli import pretrained
-from metagrad._cli.out import require_own
+from metagrad._cli.out import begin_results
 from metagrad._cli.target import Target, means, require_two
 
 _MOST_JUDGED = 2000  # rows of the pool that a judging training gets
@@ -96,7 +96,7 @@ def select(
         return goal.trained_on(joined, f"--train with {what}")
 
     count = min(max(1, round(keep * pool.rows)), int((~np.isnan(scores)).sum()))
-    draw: Any = {"examples": wanted.text, "temperature": temperature, "seed": options["seed"]}
+    draw: Any = {"examples": _spelled(wanted), "temperature": temperature, "seed": options["seed"]}
     draw["alike"] = own_losses if job.classes else None
     # Junk does its harm at second order, which no score shows and a real training does.
     offered = {"all rows": scores}
@@ -105,13 +105,13 @@ def select(
     tried = {}
     for name, among in offered.items():
         pretrained.say(f"Drawing from {name}, without near-copies.")
-        spelled = (text for _, part in pool for text in part.text)
+        spelled = (text for _, part in pool for text in _spelled(part))
         kept = attribution.pick(among, keep, texts=spelled, **draw)
         params = added(kept, "rows of that draw")
         tried[name] = float(goal.guiding_loss(params)), kept, goal.losses(params)
     source = min(tried, key=lambda name: np.nan_to_num(tried[name][0], nan=np.inf))
     _, kept, selected = tried[source]
-    require_own(out, "select")
+    begin_results(out, "select")
     np.save(out / "pool_scores.npy", scores)
     rows = (row for part in pool.among(kept) for row in part.rows)
     pairs = zip(rows, scores[kept].tolist(), strict=True)
@@ -156,6 +156,11 @@ def _scores(job: attribution.Finetuning, goal: Target, pool: _Pool, saving: Any)
     scores = np.full((2, pool.rows + 1), np.nan)
     scores[:, np.concatenate(places)] = found
     return scores[:, :-1]
+
+
+def _spelled(texts: data.Texts) -> list[str]:
+    pairs = zip(texts.text, texts.text_pair or [""] * len(texts), strict=True)
+    return [" ".join(pair) for pair in pairs]
 
 
 def _scored(row: dict[str, Any], score: float) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from metagrad import attribution
 from metagrad._cli import pool as from_pool
 from metagrad._cli import pretrained
-from metagrad._cli.out import require_own
+from metagrad._cli.out import begin_results
 from metagrad._cli.target import Target, means, require_two
 
 _ROUNDS = 3
@@ -57,7 +57,7 @@ def _from_train(
         choice |= {"alike": np.asarray(own), "directory": out / "pooled"}
     with pretrained.blaming_the_rate():
         kept = attribution.select(train_on, goal.guiding_loss, len(usable), **choice, **saving)
-    require_own(out, "select")
+    begin_results(out, "select")
     pretrained.write_rows(out / "selected.jsonl", job.texts[usable[kept]].rows)
     pretrained.say("Training twice, to judge the result.")
     losses = {

@@ -24,6 +24,7 @@ from metagrad._drivers.replay.rows import Rows
 from metagrad._drivers.replay.run import Options
 from metagrad._jaxpr.hoisting import split_by
 from metagrad._jaxpr.program import Program, compiled, trace
+from metagrad._jaxpr.traits import Trait
 from metagrad._phases import announce
 from metagrad._rules.exact import trace_as_written, trace_exact
 from metagrad._store.identity import Identity
@@ -60,7 +61,15 @@ class Added:
 
     def check(self, rows: PyTree) -> None:
         """Find a mistake in the loss before any training."""
-        trace_as_written(self._each_loss, *self._seen, rows)
+        point = self._seen, self._seen[0], jax.ShapeDtypeStruct((), self._problem.ones.dtype)
+        if trace_as_written(self._each_loss, *self._seen, rows).has(
+            Trait.BACKWARD_RULE | Trait.HOOK
+        ):
+            raise TypeError(
+                "`losses` has a `custom_vjp` or a hook, but rows are scored in forward mode. Use "
+                "a `custom_jvp`, or put the rows into `train` at weight zero and use `jax.grad`."
+            )
+        trace(self._slopes, point, rows)
 
     def train(self, options: Options, saving: Saving) -> None:
         """Find the cotangents, and the states that they belong to."""
@@ -71,6 +80,11 @@ class Added:
             raise ValueError(NOTHING_TO_REPLAY)
         run = pieces, nudged.ones, Rows(each(numbers)), None
         cotangents = run_pieces(*run, options, saving, nudged.identity)[1]
+        if not cotangents.any():
+            raise ValueError(
+                f"Nothing in the steps {self._steps.tolist()} moves the measurement, so all scores "
+                "would be zero. Score at a step whose rate is not zero, or train for more steps."
+            )
         programs = Programs(pieces, nudged.ones, None)
         programs.compile_advance(numbers[0])
         announce(f"Training up to step {self._steps[-1]} again, for the states to score at")

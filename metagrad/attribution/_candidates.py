@@ -22,9 +22,7 @@ from metagrad._store.store import Saving, Store
 from metagrad.attribution._added import Added, Losses
 from metagrad.attribution._problem import NOTHING_TO_REPLAY, Examples, Problem, Train
 
-_SCORES = (
-    "scores.bin"  # for each batch, its checksum and then each row's score and loss, all as float64
-)
+_SCORES = "scores.bin"  # as float64, each batch's size and checksum, and then its rows' pairs
 _ROWS_PER_SAVE = 1024
 
 
@@ -81,13 +79,14 @@ def candidates(
         problem = Problem(train, lambda x: real_scalar(measure(x), "measure"), examples, None)
         added = Added(problem, chosen := _steps(steps, problem.steps), losses)
         added.check(first)
-        store = None
+        store, calls_host = None, False
         if saving.path is not None:
             facts = [["`steps`", chosen]]
-            hosts = Hosts("candidates", shared=True)
-            store = stack.enter_context(saving.opened(POOL, hosts, added.identity(first), at=facts))
+            hosts, identity = Hosts("candidates", shared=True), added.identity(first)
+            calls_host = identity.calls_host
+            store = stack.enter_context(saving.opened(POOL, hosts, identity, at=facts))
         backward = Saving(saving.path and saving.path / "replay", settings, assume_same)
-        scorer = _Scorer(added, lambda: added.train(options, backward), store)
+        scorer = _Scorer(added, lambda: added.train(options, backward), store, calls_host)
         found = scorer.all(itertools.chain([first], batches), rows, options.progress)
     return found[:, 0], found[:, 1]
 
@@ -95,7 +94,11 @@ def candidates(
 class _Scorer:
     """Reads back the batches that are saved, and trains only if one is not."""
 
-    def __init__(self, added: Added, train: Callable[[], None], store: Store | None) -> None:
+    def __init__(
+        self, added: Added, train: Callable[[], None], store: Store | None, calls_host: bool
+    ) -> None:
+        # No batch shows what a callback reads for another.
+        self._doubts_all = bool(store and store.is_doubted and calls_host)
         self._added, self._train, self._store = added, train, store
         self._saved, self._is_trained, self._unsaved = np.zeros(0), False, 0
         if store:
@@ -118,13 +121,17 @@ class _Scorer:
 
     def _scores(self, batch: PyTree, before: int) -> np.ndarray:
         store, count = self._store, len(jax.tree.leaves(batch)[0])
-        saved, self._saved = np.split(self._saved, [1 + 2 * count])
+        saved, self._saved = np.split(self._saved, [2 + 2 * count])
         if store and len(saved):
-            if len(saved) <= 2 * count or (saved[0] != checksum(batch) and not store.assume_same):
+            if saved[0] != count:
+                had = f"the batch from row {before} had {saved[0]:.0f} rows and now has {count}"
+                raise store.refusal(had, can_be_waived=False)
+            if saved[1] != checksum(batch) and not store.assume_same:
                 raise store.refusal(f"the pool holds other values in the batch from row {before}")
-            scores = saved[1:].reshape(-1, 2)
+            scores = saved[2:].reshape(-1, 2)
             if store.is_doubted:
-                store.announce_doubt("the first scores")
+                store.announce_doubt("the scores" if self._doubts_all else "the first scores")
+            if store.is_doubted or self._doubts_all:
                 again = self._computed(batch, before)
                 for name, was, now in zip(("a score", "a loss"), scores.T, again.T, strict=True):
                     store.confirm(was.astype(np.float32), now.astype(np.float32), name)
@@ -133,7 +140,9 @@ class _Scorer:
             return scores
         scores = self._computed(batch, before)
         if store:
-            store.append(_SCORES, np.array([checksum(batch), *scores.flat], np.float64).tobytes())
+            store.append(
+                _SCORES, np.array([count, checksum(batch), *scores.flat], np.float64).tobytes()
+            )
             self._unsaved += count
             if self._unsaved >= _ROWS_PER_SAVE:
                 self._save()
@@ -176,7 +185,7 @@ def _steps(asked: Sequence[int] | None, count: int | None) -> list[int]:
     if not count:
         raise ValueError(NOTHING_TO_REPLAY)
     if asked is None:
-        return [count // 3]
+        return [min(count - 1, max(1, count // 3))]  # a warm-up's first rate may be zero
     if np.ndim(asked) != 1 or not len(asked):
         raise TypeError(f"`steps` is {asked!r}. Pass a list of steps, such as `[0, {count - 1}]`.")
     found = sorted(whole_number(step, "steps") for step in asked)

@@ -1,12 +1,13 @@
 """Draw a varied selection from scored rows."""
 
-import collections
+import itertools
 from collections.abc import Iterable
 
 import numpy as np
 from jax.typing import ArrayLike
 
 from metagrad._checks import require_positive, whole_number
+from metagrad._phases import tell
 from metagrad.attribution import _pooling
 
 _OWN_SHARE = 0.2  # of the difference between a row's score and its group's
@@ -14,6 +15,8 @@ _OWN_SHARE = 0.2  # of the difference between a row's score and its group's
 # A text's MinHash signature (Broder 1997) is of its runs of five bytes, and is looked up by bands.
 _RUN, _HASHES, _BAND = 5, 32, 4
 _ALIKE = 0.6  # the share of their runs that near-copies have in common
+# Runs that a tenth of the rows nearby share are a template, for a row with enough runs of its own.
+_NEARBY, _TEMPLATE_SHARE, _LEAST_OWN_RUNS = 2000, 0.1, 24
 _MOST_COMPARED = 16  # for each band, so that the time stays linear in the rows
 _FACTORS = np.random.default_rng(0).integers(2**63, size=(_HASHES, 1), dtype=np.uint64) * 2 + 1
 
@@ -65,10 +68,12 @@ def pick(
     ranked = np.argsort(scores, kind="stable")[: known.sum()]
     is_copy = np.zeros(len(scores), bool)
     if texts is not None:
-        signatures = _signatures(texts, _usual_runs(list(examples)))
+        signatures = _signatures(texts, examples)
         if len(signatures) != len(scores):
             raise ValueError(f"There are {len(scores)} scores but {len(signatures)} `texts`.")
         is_copy[ranked] = _repeats_an_earlier(signatures[ranked])
+        if is_copy.any():
+            tell(f"Of {len(ranked):,} rows, {is_copy.sum():,} are near-copies of better ones.")
     quantiles = stats.norm.ppf(stats.rankdata(scores[ranked]) / (len(ranked) + 1))
     noise = np.random.default_rng(whole_number(seed, "seed")).gumbel(size=len(ranked))
     order = np.lexsort((quantiles - temperature * noise, is_copy[ranked]))
@@ -81,19 +86,26 @@ def _runs(text: str) -> np.ndarray:
     return windows @ (256 ** np.arange(_RUN, dtype=np.uint64))
 
 
-def _usual_runs(texts: list[str]) -> np.ndarray:
-    counts = collections.Counter(run for text in texts for run in set(_runs(text).tolist()))
-    return np.array([run for run, n in counts.items() if n > max(2, len(texts) / 2)], np.uint64)
+def _usual(runs: list[np.ndarray], share: float) -> np.ndarray:
+    """The runs that over this share of the texts have, in order, and then one that none has."""
+    every = np.concatenate([np.zeros(0, np.uint64), *map(np.unique, runs)])
+    found, counts = np.unique(every, return_counts=True)
+    return np.append(found[counts > max(2, share * len(runs))], np.uint64(2**63))
 
 
-def _signatures(texts: Iterable[str], usual: np.ndarray) -> np.ndarray:
-    found, usual = bytearray(), np.append(np.sort(usual), np.uint64(2**63))
-    for text in texts:
-        runs = _runs(text)
-        own = runs[usual[np.searchsorted(usual, runs)] != runs]
-        hashes = (own if len(own) else runs) * _FACTORS
-        hashes = (hashes ^ hashes >> 32) * _FACTORS
-        found += (hashes.min(1) >> 24).astype(np.uint16).tobytes()
+def _without(runs: np.ndarray, usual: np.ndarray, least: int) -> np.ndarray:
+    own = runs[usual[np.searchsorted(usual, runs)] != runs]
+    return own if len(own) >= least else runs
+
+
+def _signatures(texts: Iterable[str], examples: Iterable[str]) -> np.ndarray:
+    found, texts, known = bytearray(), iter(texts), _usual(list(map(_runs, examples)), 0.5)
+    while part := [_without(_runs(x), known, 1) for x in itertools.islice(texts, _NEARBY)]:
+        template = _usual(part, _TEMPLATE_SHARE)
+        for runs in part:
+            hashes = _without(runs, template, _LEAST_OWN_RUNS) * _FACTORS
+            hashes = (hashes ^ hashes >> 32) * _FACTORS
+            found += (hashes.min(1) >> 24).astype(np.uint16).tobytes()
     return np.frombuffer(found, np.uint16).reshape(-1, _HASHES)
 
 

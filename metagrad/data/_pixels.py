@@ -35,16 +35,18 @@ def decoded(
     for file, opener in files.items():
         with _explained(source, file):
             image, values = _opened(opener)
-            if values is None:
-                pixels[rows[file]] = fit(_opaque(image))
-            else:
-                peaks[file] = _peak(values)
+            image = _opaque(image) if values is None else None
+        if values is None:
+            pixels[rows[file]] = fit(image)  # whose faults are not the file's
+        else:
+            peaks[file] = _peak(values)
     if peaks and top is None:
         bits = max(8, max(peaks.values()).bit_length())
         top = 2 ** (bits + bits % 2) - 1
     for file in peaks:
         with _explained(source, file):
-            pixels[rows[file]] = fit(_opaque(_narrowed(*_opened(files[file]), top)))
+            image = _opaque(_narrowed(*_opened(files[file]), top))
+        pixels[rows[file]] = fit(image)
     return pixels, top
 
 
@@ -149,7 +151,7 @@ def _opaque(image: Any) -> Any:
         ink = rgba[rgba[..., 3] > 0, :3]
         paper = "black" if ink.size and ink.min() >= _NEARLY_WHITE else "white"
         image = Image.alpha_composite(Image.new("RGBA", image.size, paper), image)
-    return image
+    return image if image.mode == "L" else image.convert("RGB")
 
 
 def square(size: int, channels: int, image: Any) -> np.ndarray:

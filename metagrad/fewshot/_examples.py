@@ -49,3 +49,9 @@ def mean_of_rows(values: jax.Array, mask: Mask | None) -> jax.Array:
         )
     each = values.reshape(len(values), -1).mean(1)
     return jnp.where(mask.rows, each, 0).sum() / jnp.maximum(1, mask.rows.sum()).astype(each.dtype)
+
+
+def one_unless_lost(y: jax.Array, ways: int, mask: Mask | None) -> jax.Array:
+    """NaN if a real row's label is none of the classes. `debug_nans` would stop at a literal."""
+    is_sound = 1.0 - (((y < 0) | (y >= ways)) & rows_of(mask, len(y))).any()
+    return is_sound / is_sound

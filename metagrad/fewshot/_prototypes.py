@@ -6,7 +6,7 @@ from jax import lax
 
 from metagrad._checks import PyTree, describe, whole_number
 from metagrad._core.state import Context, State
-from metagrad.fewshot._examples import unpacked
+from metagrad.fewshot._examples import one_unless_lost, unpacked
 from metagrad.fewshot._method import Criterion, Method, Model, require_trained
 
 
@@ -46,8 +46,7 @@ class ProtoNet(Method):
             members = jnp.where(mask.rows[None], members, 0)
         counts = members.sum(1)
         prototypes = members / counts.clip(min=1)[:, None] @ lax.collapse(embeddings, 1)
-        is_lost = ((y < 0) | (y >= self.ways)).any()
-        prototypes *= jnp.where(is_lost, jnp.nan, 1).astype(prototypes.dtype)
+        prototypes *= one_unless_lost(y, self.ways, mask).astype(prototypes.dtype)
         params = {"embedding": params, "prototypes": prototypes, "counts": counts}
         return State(params, None, model_state, trained.key, ctx.step)
 

@@ -8,7 +8,7 @@ from jax import lax
 from metagrad._checks import PyTree, describe, require_positive, whole_number
 from metagrad._core.state import Context, State
 from metagrad.config import at_full_precision
-from metagrad.fewshot._examples import rows_of, unpacked
+from metagrad.fewshot._examples import one_unless_lost, rows_of, unpacked
 from metagrad.fewshot._method import Criterion, Method, Model, require_trained
 
 
@@ -65,11 +65,13 @@ class Ridge(Method):
         centre, mean = (z.mean(0, keepdims=True, where=rows) for z in (x, flat))
         kernel = at_full_precision(_solved)(
             jnp.where(rows, x - centre, 0),
-            flat - mean,
+            jnp.where(rows, flat - mean, 0),
             jnp.exp(meta["log_strength"]).astype(x.dtype),
         )
         if self.ways:
-            scale = jnp.exp(meta["log_scale"]).astype(x.dtype)
+            scale = (jnp.exp(meta["log_scale"]) * one_unless_lost(y, self.ways, mask)).astype(
+                x.dtype
+            )
             kernel, mean = scale * kernel, jnp.where(mean == 0, -jnp.inf, scale * mean)
         head = {"centre": centre, "kernel": kernel, "bias": mean.reshape(1, *targets.shape[1:])}
         return State(
@@ -91,8 +93,7 @@ class Ridge(Method):
             )
         if self.ways is None:
             return jnp.asarray(y, dtype)
-        is_lost = ((y < 0) | (y >= self.ways))[:, None]
-        return jnp.where(is_lost, jnp.nan, jax.nn.one_hot(y, self.ways, dtype=dtype))
+        return jax.nn.one_hot(y, self.ways, dtype=dtype)
 
 
 def _solved(x: jax.Array, y: jax.Array, strength: jax.Array) -> jax.Array:

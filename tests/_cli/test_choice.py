@@ -67,8 +67,8 @@ def test_mix_starves_a_bad_source_and_goes_on(tiny_models, rows, capsys):
     write("train.jsonl", [*rows, *bad, {"text": "", "label": "none"}])
     write("target.jsonl", 8 * rows)
     flags = tiny_models["language"], "--by", "LABEL", "--rate", "0.005", "--rounds"
-    assert run("mix", *flags, "2") == run("mix", *flags, "3") == 0
-    assert capsys.readouterr().err.count("Replaying") == 3
+    assert run("mix", *flags, "2") == run("mix", *flags, "4") == 0
+    assert capsys.readouterr().err.count("Replaying") == 4
     shares = json.loads(Path("out/weights.json").read_text())
     metrics = json.loads(Path("out/metrics.json").read_text())
     assert (len(shares), sum(shares.values())) == (3, pytest.approx(1))

@@ -80,6 +80,8 @@ def test_a_pool_resumes_and_another_is_refused(tmp_path, capsys, monkeypatch):
     assert_close(found, candidates(training(), measure, 12, errors, [POOL]))
     with pytest.raises(ValueError, match="other values in the batch from row 2"):
         run([*POOL[:2, None], POOL[3:4]])
+    with pytest.raises(ValueError, match="had 1 rows and now has 7"):
+        run([POOL], assume_same=True)
     with pytest.raises(ValueError, match="`steps` was"):
         run(list(POOL[:, None]), steps=[0])
     with pytest.raises(ValueError, match="holds another run"):
@@ -91,6 +93,35 @@ def test_a_pool_resumes_and_another_is_refused(tmp_path, capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.costly
+def test_a_step_that_reads_its_loss_sees_the_row_too():
+    def step(learner):
+        def shrinking(state, batch):
+            state, info = learner.step(state, batch)
+            return state.replace(model_state=state.model_state + info.loss), None
+
+        return shrinking
+
+    train = training(step=step)
+    expected = jax.grad(lambda x: measure(train(jnp.ones(12), x, [2])))(jnp.zeros(7))
+    assert_close(candidates(train, measure, 12, errors, [POOL])[0], np.asarray(expected), 1e-8)
+
+
+@pytest.mark.costly
+def test_every_batch_is_scored_again_if_python_loads_it(tmp_path):
+    table = POOL.copy()
+
+    def losses(params, numbers, ctx):
+        like = jax.ShapeDtypeStruct((1, 4), table.dtype)
+        return errors(params, jax.pure_callback(lambda n: table[np.asarray(n)], like, numbers), ctx)
+
+    given = training(), measure, 12, losses, list(np.arange(3)[:, None])
+    assert_close(*(candidates(*given, directory=tmp_path) for _ in range(2)))
+    table[2] += 1
+    with pytest.raises(ValueError, match="computed again"):
+        candidates(*given, directory=tmp_path)
+
+
 def test_what_no_row_enters_is_computed_once_for_a_step(monkeypatch):
     from metagrad._jaxpr.hoisting import split_by
     from metagrad._jaxpr.program import trace
@@ -113,6 +144,8 @@ def test_what_no_row_enters_is_computed_once_for_a_step(monkeypatch):
         ({"pool": [POOL * np.where(np.arange(7) == 3, np.nan, 1)[:, None]]}, "row 3 of the pool"),
         ({"train": training(step=lambda x: jax.jit(x.step))}, "`Learner.step` 0 times"),
         ({"train": training(until=lambda x: x.step > 9)}, "Leave `until` out"),
+        ({"train": training(optax.sgd(0.0))}, "all scores would be zero"),
+        ({"losses": lambda w, *x: errors(mg.hooks.map_grad(w, lambda g: g), *x)}, "forward mode"),
         ({"train": training(optax.lbfgs())}, "as a line search does"),
     ],
 )

@@ -23,7 +23,7 @@ def test_near_copies_of_the_best_row_count_as_one():
 
 def test_an_instruction_that_the_examples_share_makes_no_copy():
     instruction = sentence(60)
-    templated = [f"{instruction} {sentence(5)}" for _ in range(60)]
+    templated = [f"{instruction} {sentence(3)}" for _ in range(60)]
     texts, scores = templated[:50] + [sentence() for _ in range(50)], np.arange(100.0)
     assert pick(scores, 0.5, texts=texts, temperature=0).max() > 90
     assert pick(scores, 0.5, texts=texts, examples=templated[50:], temperature=0).max() == 49
@@ -51,3 +51,9 @@ def test_rows_that_are_low_by_chance_go_with_their_kind():
     scores = np.where(is_wrong, 1 + 2 * rng.normal(size=1000), -1 + rng.normal(size=1000) / 9)
     assert is_wrong[pick(scores, 0.05, temperature=0)].all()
     assert not is_wrong[pick(scores, 0.05, alike=is_wrong, temperature=0)].any()
+
+
+def test_a_template_in_the_pool_makes_no_copy():
+    prompt = sentence(60)
+    texts = [f"{prompt} {sentence(6)}" for _ in range(50)] + [sentence() for _ in range(50)]
+    assert pick(np.arange(100.0), 0.5, texts=texts, temperature=0).max() == 49

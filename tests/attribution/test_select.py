@@ -37,8 +37,8 @@ def test_a_bad_argument_is_named(options):
 
 
 def test_examples_that_are_alike_share_their_noisy_scores():
-    is_bad = np.arange(1000) % 5 == 0
-    scores, alike = is_bad + 2 * rng.normal(size=1000), is_bad + rng.random(1000)
+    is_bad, rng = np.arange(1000) % 5 == 0, np.random.default_rng(0)
+    scores, alike = 2 * is_bad + 3 * rng.normal(size=1000), is_bad + rng.random(1000)
     given = lambda weights: weights @ scores, lambda x: x, 1000
     assert is_bad[mg.attribution.select(*given, keep=0.8, rounds=1)].sum() > 100
     assert not is_bad[mg.attribution.select(*given, keep=0.8, rounds=1, alike=alike)].any()

@@ -70,6 +70,8 @@ def test_a_padded_task_is_the_smaller_task(name):
 
         return jax.jit(jax.value_and_grad(loss, has_aux=True))(method.init(START)[0])
 
+    x, y, mask = task.support
+    task = task.replace(support=(x, jnp.where(mask.rows, y, -1), mask))
     assert_close(result(4, task), result(3, bare), 1e-6)
 
 

@@ -19,40 +19,49 @@ _OFFERED = (
 )
 
 
-def trace_update(
+def require_gates(gates: dict[str, Any]) -> None:
+    """Only of arrays can a trace tell whether they were read."""
+    for name, gate in gates.items():
+        leaves = jax.tree.leaves(gate)
+        if not leaves or not all(isinstance(x, int | float) or hasattr(x, "dtype") for x in leaves):
+            raise TypeError(
+                f"`{name}` is a {type(gate).__name__}, but `step` takes only numbers and arrays. "
+                "Give any other setting to the optimizer when you make it."
+            )
+
+
+def applied(
     update: Callable[..., Any], value_fn: Any, gates: dict[str, Any], *args: PyTree
-) -> Program:
+) -> tuple[PyTree, PyTree]:
     """From the parameters, the state, the gradient and the value, the first two anew."""
-    traced = {name: x for name, x in gates.items() if all(map(_is_data, jax.tree.leaves(x)))}
+    params, before, grads, value = args
+    # The direction of steepest ascent.
+    grads = jax.tree.map(lambda x: x.conj() if x.dtype.kind == "c" else x, grads)
+    extra = {"value": value, "grad": grads, "value_fn": value_fn} | gates
+    try:
+        changes, after = update(grads, before, params, **extra)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"The optimizer's update failed: {error}\n{_OFFERED}") from error
+    if difference := first_difference(params, changes, "params", dtypes=False):
+        raise ValueError(f"In the optimizer's update, {difference}. {_OFFERED}")
+    return _apply_updates(params, changes), _keep_dtypes(before, after)
 
-    def descend(
-        traced: dict[str, Any], params: PyTree, before: PyTree, grads: PyTree, value: jax.Array
-    ) -> tuple[PyTree, PyTree]:
-        # The direction of steepest ascent.
-        grads = jax.tree.map(lambda x: x.conj() if x.dtype.kind == "c" else x, grads)
-        extra = {"value": value, "grad": grads, "value_fn": value_fn} | gates | traced
-        try:
-            changes, after = update(grads, before, params, **extra)
-        except (TypeError, ValueError, AttributeError) as error:
-            raise ValueError(f"The optimizer's update failed: {error}\n{_OFFERED}") from error
-        if difference := first_difference(params, changes, "params", dtypes=False):
-            raise ValueError(f"In the optimizer's update, {difference}. {_OFFERED}")
-        return _apply_updates(params, changes), _keep_dtypes(before, after)
 
-    program = trace(descend, traced, *args)
-    if names := [path[0].key for path, _ in jax.tree.leaves_with_path(traced)]:
+def traced(update: Callable[..., Any], value_fn: Any, *args: PyTree) -> Program:
+    """`applied`, as a program of the gates and the rest."""
+    return trace(lambda *args: applied(update, value_fn, *args), *args)
+
+
+def checked(program: Program, gates: dict[str, Any]) -> Program:
+    """What `traced` gave, with its gates filled in. It must read each."""
+    if names := [path[0].key for path, _ in jax.tree.leaves_with_path(gates)]:
         read = program.needed_for(range(len(jax.tree.leaves(program.outputs))))
         if ignored := set(names) - {names[i] for i in read if i < len(names)}:
             raise ValueError(
                 f"The optimizer ignores `{min(ignored)}`, as optax's own do with any extra "
                 f"argument. Use `optim.gated(make, {min(ignored)}=...)`, which reads it."
             )
-    return program.given(traced)
-
-
-def _is_data(leaf: Any) -> bool:
-    """A Python bool or a string may steer the optimizer's own code, and is left as it is."""
-    return type(leaf) in (int, float) or hasattr(leaf, "dtype")
+    return program.given(gates)
 
 
 def _keep_dtypes(old: PyTree, new: PyTree) -> PyTree:

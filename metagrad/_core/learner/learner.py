@@ -19,8 +19,7 @@ from metagrad._checks import (
     whole_number,
 )
 from metagrad._core import collated
-from metagrad._core.learner import gradients, nudges, updates
-from metagrad._core.learner.descent import trace_update
+from metagrad._core.learner import descent, gradients, nudges, updates
 from metagrad._core.learner.losses import LossFn, call_loss, zero_if_empty
 from metagrad._core.learner.microbatches import in_parts, in_parts_by_values
 from metagrad._core.learner.trainable import Trainable, partition_trainable, require_differentiable
@@ -28,7 +27,9 @@ from metagrad._core.state import Context, Info, Loss, State
 from metagrad._debugging import filtered, if_traceable, is_stepping, is_transformed, quietly
 from metagrad._jaxpr.arrays import is_staging
 from metagrad._jaxpr.program import Program, with_numbers_hoisted
+from metagrad._jaxpr.traits import Trait
 from metagrad._rules.exact import trace_as_written
+from metagrad._rules.stepping import differs_from_plain_jax, refuse_rules
 from metagrad._trees import combine
 from metagrad.config import measuring
 
@@ -122,10 +123,11 @@ class Learner:
     def step(self, state: State, batch: PyTree, **optimizer_args: Any) -> tuple[State, Info]:
         """Take one optimizer step. The `Info` is measured before the update.
 
-        `optimizer_args` go to the optimizer's `update` as optax's extra arguments, and keep their
-        derivatives. `optim.gated` makes an optimizer that takes its settings in that way.
+        `optimizer_args` are numbers or trees of arrays. They go to the optimizer's `update` as
+        optax's extra arguments, and keep their derivatives. `optim.gated` takes settings that way.
         """
         _require_state(state)
+        descent.require_gates(optimizer_args)
         batch = collated.for_a_step(batch)
         active, frozen = partition_trainable(state.params, self._trainable)
         require_differentiable(active)
@@ -175,9 +177,8 @@ class Learner:
         problem = updates.Problem(_reusable(loss), ctx, batch, frozen, own, self._options)
         nudge = nudges.asked_for(active, frozen, ctx)
         value_fn = problem.value if nudge is None else _refuse_line_search
-        update = trace_update(
-            self._update, value_fn, gates, active, before, own, loss.outputs.value
-        )
+        given = active, before, own, loss.outputs.value
+        update = descent.checked(descent.traced(self._update, value_fn, gates, *given), gates)
         return problem.step(_reusable(update), active, before, nudge)
 
     def _step_by_values(
@@ -199,20 +200,33 @@ class Learner:
 
         grads, result = jax.grad(loss, has_aux=True)(*held((active, frozen)))
         value = result.value
+        given = active, before, grads, value
+
+        def value_fn(active: PyTree) -> jax.Array:
+            with quietly():
+                return loss(active, held(frozen))[0]
+
+        update = if_traceable(lambda: descent.traced(self._update, value_fn, gates, *given))
+        shown = given if update is None else jax.lax.stop_gradient(given)
+        following = descent.applied(self._update, value_fn, gates, *shown)
         with quietly():
             if self._options.first_order and is_transformed((active, frozen)):
                 result = jax.vjp(loss, active, frozen, has_aux=True)[2]  # with all its derivatives
-            if self._needs_traces(result, ctx, batch, frozen, active):
+            may_skip = update is not None and update.has(Trait.FINITENESS_TEST)
+            if self._needs_traces(result, ctx, batch, frozen, active, may_skip=may_skip):
                 return self._step_by_traces(ctx, batch, frozen, active, before, gates)
-            given = active, before, grads, value
-            update = trace_update(self._update, lambda x: loss(x, held(frozen))[0], gates, *given)
-        active, after = optim.made_safe(update, before)(*given)
-        return active, after, ctx.step + 1, result
+        if update is not None:  # whose derivative is safe
+            following = optim.made_safe(descent.checked(update, gates), before)(*given)
+        return following[0], following[1], ctx.step + 1, result
 
-    def _needs_traces(self, result: Loss, *args: PyTree) -> bool:
-        return is_transformed(result) and bool(
-            if_traceable(lambda: updates.differs_from_plain_jax(self._trace_loss(*args)))
-        )
+    def _needs_traces(self, result: Loss, *args: PyTree, may_skip: bool = False) -> bool:
+        """Whether the meta-gradient needs rules of ours that only a trace can have."""
+        if not is_transformed(result):
+            return False
+        if (loss := if_traceable(lambda: self._trace_loss(*args))) is None:
+            constants = jax.lax.stop_gradient(args)
+            refuse_rules(lambda: self._loss_by_values(*constants), differs_from_plain_jax)
+        return loss is not None and (may_skip or differs_from_plain_jax(loss))
 
     def _loss_by_values(self, ctx: Context, batch: PyTree, frozen: PyTree, active: PyTree) -> Loss:
         if ctx.key is not None:

@@ -13,12 +13,10 @@ from metagrad._core.state import Context, Info, Loss
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.arrays import varying_like
 from metagrad._jaxpr.program import Program, compiled, trace
-from metagrad._jaxpr.rewrite import Rewriter
 from metagrad._jaxpr.stacks import Packing, dense, on_rows
 from metagrad._jaxpr.traits import Trait
 from metagrad._rules.exact import made_exact
 from metagrad._rules.kept import kept
-from metagrad._rules.kinks import without_kink
 from metagrad._rules.skipped import with_zeros_kept
 from metagrad._rules.surrogates import with_surrogates_used_once
 from metagrad.config import is_outlining
@@ -66,15 +64,6 @@ class Problem:
         return loss.given(ctx, self.batch)
 
 
-def differs_from_plain_jax(loss: Program) -> bool:
-    """Whether JAX's own second derivative of this loss may be another than that of the run."""
-    exact = made_exact(loss)
-    return with_surrogates_used_once(exact) is not exact or _without_kinks(loss) is not loss
-
-
-_without_kinks = Rewriter(without_kink)
-
-
 def _measure(problem: Problem) -> Info:
     loss = gradients.for_evaluation(problem.exact(), problem.options.mixed_mode)
     result = tuned(lambda loss: loss(None, problem.active), loss)
@@ -108,6 +97,7 @@ def _step(
     value = result.value if value is None else value
     if nudge is not None:
         grads, value = nudges.added(nudge, grads, value)
+        result = result.replace(value=result.value + nudge[-1].astype(value.dtype))
     with jax.named_scope("update"):
         params, opt_state = update(params, opt_state, grads, value)
     if is_packed:

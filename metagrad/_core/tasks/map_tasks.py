@@ -15,6 +15,8 @@ from metagrad._debugging import filtered, if_traceable, is_stepping, is_transfor
 from metagrad._jaxpr.arrays import is_sharded, row_at, row_shapes
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import trace
+from metagrad._jaxpr.traits import Change
+from metagrad._rules.stepping import refuse_rules
 from metagrad.config import is_outlining
 
 
@@ -55,15 +57,7 @@ def map_tasks(
         raise ValueError(f'`chunk` is {chunk!r}. Pass "auto" or a number of tasks.')
     size = None if isinstance(chunk, str) else whole_number(chunk, "chunk", least=1)
     if count and is_stepping():
-        results = [fn(row_at(tasks, number)) for number in range(count)]
-        # A nonlinear backward rule on a shared value must see the sum over the tasks.
-        row = row_shapes(tasks)
-        if not (
-            is_transformed(results) and if_traceable(lambda: why_not_split(trace(fn, row), row))
-        ):
-            return jax.tree.map(lambda *rows: jax.numpy.stack(rows), *results)
-        with quietly():
-            return jax.vmap(fn)(tasks)
+        return _in_python(fn, tasks, count)
     if is_outlining():
         if axis is None and not any(map(is_sharded, jax.tree.leaves(tasks))):
             mesh = None
@@ -82,3 +76,16 @@ def map_tasks(
         raise ValueError(fault)
     with noted(f"map_tasks over {count} tasks: dealt to {len(devices)} devices"):
         return devices.map(functools.partial(map_in_chunks, fn, size), tasks)
+
+
+def _in_python(fn: Callable[[PyTree], PyTree], tasks: PyTree, count: int) -> PyTree:
+    results, row = [fn(row_at(tasks, number)) for number in range(count)], row_shapes(tasks)
+    # A nonlinear backward rule on a shared value must see the sum over the tasks.
+    if is_transformed(results):
+        if (program := if_traceable(lambda: trace(fn, row))) is None:
+            first = jax.lax.stop_gradient(row_at(tasks, 0))
+            refuse_rules(lambda: fn(first), lambda call: not call.allows(Change.SPLIT_TASKS))
+        elif why_not_split(program, row):
+            with quietly():
+                return jax.vmap(fn)(tasks)
+    return jax.tree.map(lambda *rows: jax.numpy.stack(rows), *results)

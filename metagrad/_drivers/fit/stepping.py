@@ -10,7 +10,7 @@ from metagrad._checks import PyTree
 from metagrad._core.loop.feeds import Feed, batch_of
 from metagrad._core.loop.loop import Leaves, Loop, Step, prepare
 from metagrad._core.loop.stepping import checked_step
-from metagrad._debugging import quietly
+from metagrad._debugging import if_traceable, quietly
 from metagrad._drivers.fit.blocks import Blocks, faults_of
 from metagrad._jaxpr.arrays import zeros_of
 from metagrad._store.arrays import plain
@@ -48,8 +48,13 @@ class SteppedBlocks(Blocks):
         """No compiled program cares where the state lies."""
 
     def identity(self) -> Identity:
-        with quietly():
-            return super().identity()
+        with jax.disable_jit(False):
+            if found := if_traceable(super().identity):
+                return found
+        raise ValueError(
+            "A saved run is known by its trace, but this step reads a value, as `float(x)` does. "
+            "Leave `directory` out, and start from `load(directory, state)`."
+        )
 
     def require_finite(self, *args: Any) -> None:
         with quietly():

@@ -44,18 +44,20 @@ def test_a_new_value_compiles_nothing():
 
 
 @pytest.mark.parametrize("learner", [LEARNER, mg.Learner(loss, optax.adam(0.1))])
-@pytest.mark.parametrize("value", [0.1, 1, np.ones(2)])
+@pytest.mark.parametrize("value", [0.1, True, np.ones(2)])
 def test_a_gate_that_is_not_read_is_refused(learner, value):
     with pytest.raises(ValueError, match="ignores `learning_rate`"):
         learner.step(learner.init(1.0), 1.0, learning_rate=value)
 
 
-def test_an_argument_may_steer_code_or_replace_an_offered_one():
-    def update(grads, state, params, *, value, kind, is_on, **_):
-        return (value if kind == "value" and is_on else 0.0), state
+def test_an_argument_may_replace_an_offered_one_and_must_be_data():
+    def update(grads, state, params, *, value, **_):
+        return value, state
 
     learner = mg.Learner(loss, optax.GradientTransformationExtraArgs(lambda _: (), update))
-    assert learner.step(learner.init(1.0), 0.0, value=5.0, kind="value", is_on=True)[0].params == 6
+    assert learner.step(learner.init(1.0), 0.0, value=5.0)[0].params == 6
+    with pytest.raises(TypeError, match="only numbers and arrays"):
+        LEARNER.step(LEARNER.init(1.0), 0.0, rate=optax.constant_schedule(0.5))
 
 
 @pytest.mark.parametrize("rates", [{"head": 0.5}, {"body": None, "head": {"w": 0.5}}])

@@ -106,7 +106,8 @@ def pool(bank: Bank, seed: int) -> Results:
         return in_order(np.concatenate([each(model, direction, batch) for batch in batches]))
 
     def with_pick(scores: Any, temperature: float) -> Any:
-        draw: Any = {"texts": rows.text, "alike": own_losses} if temperature else {}
+        draw: Any = {"texts": rows.text, "alike": own_losses, "classes": encoded["label"]}
+        draw = draw | {"wanted": guide["label"]} if temperature else {}
         kept = attribution.pick(scores, 0.1, temperature=temperature, seed=seed, **draw)
         return job.with_texts(texts + rows[kept]).train(jnp.ones(len(texts) + len(kept)))
 
@@ -211,7 +212,10 @@ def steps(bank: Bank, seed: int) -> Results:
     batches = np.concatenate([rng.permutation(500) for _ in range(STEPS // 2)]).reshape(STEPS, -1)
     train = functools.partial(head_after, [x[first] for x in rows], batches=batches)
     given = train, lambda w: row_losses(w, guide).mean(), 500, row_losses, [[x[rest] for x in rows]]
+    turns: Any = {"classes": rows[1][rest], "wanted": guide[1], "seed": seed}
     yield "random", 0, *judged(bank, rows, np.r_[first, rest[:500]], seed)
+    by_class = rest[attribution.pick(np.zeros(len(rest)), 0.1, **turns)]
+    yield "random, with the classes in turn", 0, *judged(bank, rows, np.r_[first, by_class], seed)
     for at in [0], [STEPS // 3], [2 * STEPS // 3], [STEPS - 1], list(range(0, STEPS, STEPS // 5)):
         (scores, own), seconds = timed(functools.partial(attribution.candidates, *given, steps=at))
         for temperature in (0, 0.5, 1, 2) if at == [STEPS // 3] else (1,):

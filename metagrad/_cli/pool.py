@@ -88,7 +88,7 @@ def select(
     judged = min(keep, _MOST_JUDGED / pool.rows) * size
     pretrained.expect(job, 9 + 3 * judged + size / job.settings["epochs"])
 
-    scores, own_losses = _scores(job, goal, pool, saving | {"directory": out / "pool"})
+    scores, own_losses, labels = _scores(job, goal, pool, saving | {"directory": out / "pool"})
 
     def added(numbers: np.ndarray, what: str) -> Any:
         some = np.sort(goal.rng.choice(numbers, min(count, _MOST_JUDGED), replace=False))
@@ -97,7 +97,10 @@ def select(
 
     count = min(max(1, round(keep * pool.rows)), int((~np.isnan(scores)).sum()))
     draw: Any = {"examples": _spelled(wanted), "temperature": temperature, "seed": options["seed"]}
-    draw["alike"] = own_losses if job.classes else None
+    if job.classes:
+        draw["alike"] = own_losses
+    if job.classes and goal.labels.ndim == 1:
+        draw |= {"classes": labels, "wanted": goal.labels}
     # Junk does its harm at second order, which no score shows and a real training does.
     offered = {"all rows": scores}
     if 2 * count <= (is_easy := own_losses <= np.nanmedian(own_losses)).sum() and job.classes:
@@ -138,14 +141,15 @@ def select(
 
 
 def _scores(job: attribution.Finetuning, goal: Target, pool: _Pool, saving: Any) -> np.ndarray:
-    """A row of the scores and one of the losses, with NaN for a row with nothing to learn."""
-    places = []
+    """The scores, the losses and the classes, with NaN for a row with nothing to learn."""
+    places, labels = [], []
 
     def batches() -> Iterator[Any]:
         for begin, part in pool:
             with pretrained.naming(pool.path, begin):
                 for numbers, rows in job.by_length(part):
                     places.append(np.where(numbers < 0, -1, begin + numbers))
+                    labels.append(rows["label"] if rows["label"].ndim == 1 else 0 * numbers)
                     yield rows
         if not places:
             raise ValueError(f"No row of {pool.path} has an answer left. Raise --max-length.")
@@ -153,8 +157,8 @@ def _scores(job: attribution.Finetuning, goal: Target, pool: _Pool, saving: Any)
     with pretrained.blaming_the_rate():
         training = job.train, goal.guiding_loss, len(job.texts)
         found = attribution.candidates(*training, job.added, batches(), rows=pool.rows, **saving)
-    scores = np.full((2, pool.rows + 1), np.nan)
-    scores[:, np.concatenate(places)] = found
+    scores = np.full((3, pool.rows + 1), np.nan)
+    scores[:, np.concatenate(places)] = *found, np.concatenate(labels)
     return scores[:, :-1]
 
 

@@ -30,6 +30,7 @@ class Target:
             raise ValueError(f"{path} needs at least 2 rows with an answer. Raise --max-length.")
         halves = np.array_split(shuffled, 2)
         self._guide, self._held_out = ({k: x[half] for k, x in rows.items()} for half in halves)
+        self.labels = self._guide["label"]
         self.metrics: dict[str, Any] = {
             "held_out": len(halves[1]),
             "held_out_rows": sorted(halves[1].tolist()),

@@ -1,5 +1,6 @@
 """Draw a varied selection from scored rows."""
 
+import collections
 import itertools
 from collections.abc import Iterable
 
@@ -26,6 +27,8 @@ def pick(
     keep: float,
     *,
     alike: ArrayLike | None = None,
+    classes: ArrayLike | None = None,
+    wanted: ArrayLike = (),
     texts: Iterable[str] | None = None,
     examples: Iterable[str] = (),
     temperature: float = 1.0,
@@ -42,6 +45,9 @@ def pick(
         keep: The share to keep, above 0 and at most 1.
         alike: As for `select`. For a classifier, pass the losses that `candidates` gives: a wrong
             label has a large gradient, and so is often among the lowest scores by chance.
+        classes: Each row's class. The classes then take turns, each giving its next row.
+        wanted: The classes of the target's rows. A class gets turns by their count plus their mean
+            count, and few if it is not among them. By default all get as many.
         texts: Each row's text, which is read once. Near-copies then count as one row, and further
             ones are taken only when nothing else is left.
         examples: Other texts. What most of them share, such as an instruction, makes no copy.
@@ -77,7 +83,22 @@ def pick(
     quantiles = stats.norm.ppf(stats.rankdata(scores[ranked]) / (len(ranked) + 1))
     noise = np.random.default_rng(whole_number(seed, "seed")).gumbel(size=len(ranked))
     order = np.lexsort((quantiles - temperature * noise, is_copy[ranked]))
+    if classes is not None:
+        if np.shape(classes) != scores.shape:
+            raise ValueError(f"`classes` has the shape {np.shape(classes)}. Pass one for each row.")
+        turns = _turns(np.asarray(classes)[ranked[order]], np.asarray(wanted))
+        order = order[np.lexsort((turns, is_copy[ranked[order]]))]
     return np.sort(ranked[order[: max(1, round(keep * len(scores)))]])
+
+
+def _turns(classes: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """When each row comes, if every class gives its rows in this order at its own pace."""
+    names, members, sizes = np.unique(classes, return_inverse=True, return_counts=True)
+    counts = collections.Counter(wanted.tolist())
+    mean = len(wanted) / max(1, len(counts))
+    paces = np.array([counts[x] + mean if x in counts else 1 for x in names.tolist()])
+    places = np.argsort(np.argsort(members, kind="stable")) - (sizes.cumsum() - sizes)[members]
+    return (places + 0.5) / paces[members]
 
 
 def _runs(text: str) -> np.ndarray:

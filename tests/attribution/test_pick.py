@@ -57,3 +57,10 @@ def test_a_template_in_the_pool_makes_no_copy():
     prompt = sentence(60)
     texts = [f"{prompt} {sentence(6)}" for _ in range(50)] + [sentence() for _ in range(50)]
     assert pick(np.arange(100.0), 0.5, texts=texts, temperature=0).max() == 49
+
+
+def test_classes_take_turns_at_the_targets_pace():
+    scores, classes = np.arange(90.0), np.repeat(["a", "b", "c"], 30)
+    assert pick(scores, 6 / 90, classes=classes, temperature=0).tolist() == [0, 1, 30, 31, 60, 61]
+    kept = pick(scores, 1 / 3, classes=classes, wanted=["b"] * 30 + ["c"] * 10)
+    assert np.bincount(kept // 30).tolist() == [0, 19, 11]

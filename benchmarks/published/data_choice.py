@@ -219,9 +219,7 @@ def steps(bank: Bank, seed: int) -> Results:
     for at in [0], [STEPS // 3], [2 * STEPS // 3], [STEPS - 1], list(range(0, STEPS, STEPS // 5)):
         (scores, own), seconds = timed(functools.partial(attribution.candidates, *given, steps=at))
         for temperature in (0, 0.5, 1, 2) if at == [STEPS // 3] else (1,):
-            kept = rest[
-                attribution.pick(scores, 0.1, alike=own, temperature=temperature, seed=seed)
-            ]
+            kept = rest[attribution.pick(scores, 0.1, alike=own, temperature=temperature, **turns)]
             found = judged(bank, rows, np.r_[first, kept], seed)
             yield f"steps {at}, temperature {temperature}", seconds, *found
 

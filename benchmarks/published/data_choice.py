@@ -65,13 +65,16 @@ def features(texts: Any) -> np.ndarray:
     return found
 
 
-def timed(choose: Callable[[], Any]) -> tuple[Any, float]:
-    began = time.perf_counter()
-    return jax.block_until_ready(choose()), time.perf_counter() - began
+def timed(choose: Callable[[], Any], clock: Any = time.perf_counter) -> tuple[Any, float]:
+    began = clock()
+    return jax.block_until_ready(choose()), clock() - began
+
+
+cpu_timed = functools.partial(timed, clock=time.process_time)
 
 
 def pool(bank: Bank, seed: int) -> Results:
-    """A tenth of 5,000 clean rows, added to four rows of each class."""
+    """A tenth of 5,000 clean rows, added to four rows of each class. Seconds are the CPU's."""
     order = np.random.default_rng(seed).permutation(len(bank.train))
     first = np.concatenate([order[bank.labels[order] == n][:4] for n in range(len(bank.classes))])
     texts, rows = bank.train[first], bank.train[order[~np.isin(order, first)][:5000]]
@@ -112,25 +115,25 @@ def pool(bank: Bank, seed: int) -> Results:
         return job.with_texts(texts + rows[kept]).train(jnp.ones(len(texts) + len(kept)))
 
     training = job.train, guiding_loss, len(texts)
-    model, to_train = timed(lambda: job.train(jnp.ones(len(texts))))
-    found, seconds = timed(lambda: attribution.candidates(*training, job.added, batches))
+    model, to_train = cpu_timed(lambda: job.train(jnp.ones(len(texts))))
+    found, seconds = cpu_timed(lambda: attribution.candidates(*training, job.added, batches))
     ours, own_losses = map(in_order, found)
-    cosines, for_cosines = timed(by_cosine)
-    losses, for_losses = timed(lambda: job.losses(model, encoded))
+    cosines, for_cosines = cpu_timed(by_cosine)
+    losses, for_losses = cpu_timed(lambda: job.losses(model, encoded))
     methods = {
         "metagrad": (ours, seconds, 1),
         "random": (np.random.default_rng(seed).random(len(rows)), 0, 0),
-        "BM25": (*timed(by_words), 0),
+        "BM25": (*cpu_timed(by_words), 0),
         "lowest loss": (losses, to_train + for_losses, 0),
         "gradients' cosine": (cosines, to_train + for_cosines, 0),
         "gradients' cosine, drawn by `pick`": (cosines, to_train + for_cosines, 1),
     }
     yield "no row of the pool", 0, job.losses(model, test).mean(), np.nan
     for name, (scores, seconds, temperature) in methods.items():
-        params, to_judge = timed(functools.partial(with_pick, scores, temperature))
+        params, to_judge = cpu_timed(functools.partial(with_pick, scores, temperature))
         if name == "metagrad":  # as the command does, on the guiding rows
             easy = np.where(own_losses <= np.median(own_losses), scores, np.nan)
-            other, to_try = timed(functools.partial(with_pick, easy, temperature))
+            other, to_try = cpu_timed(functools.partial(with_pick, easy, temperature))
             params, seconds = min(params, other, key=guiding_loss), seconds + to_judge + to_try
         yield name, seconds, job.losses(params, test).mean(), np.nan
 

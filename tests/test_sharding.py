@@ -142,7 +142,7 @@ def test_fit_on_a_mesh_compiles_no_more_as_it_goes_and_resumes(kind, tmp_path):
     expected, seen = train(None, 6), []
     with under(kind) as mesh, count_compiles() as compiles:
         train(mesh, 3, directory=tmp_path)
-        blocks = lambda *_: seen.append(sum("_block" in name for name in compiles))  # noqa: E731
+        blocks = lambda *_: seen.append(sum("jit(fit)" in name for name in compiles))  # noqa: E731
         assert_close(
             train(mesh, 6, directory=tmp_path, callback=blocks, callback_every=1), expected
         )

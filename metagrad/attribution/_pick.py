@@ -2,7 +2,8 @@
 
 import collections
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -28,7 +29,7 @@ def pick(
     *,
     alike: ArrayLike | None = None,
     classes: ArrayLike | None = None,
-    wanted: ArrayLike = (),
+    wanted: ArrayLike | Sequence[Any] = (),
     texts: Iterable[str] | None = None,
     examples: Iterable[str] = (),
     temperature: float = 1.0,

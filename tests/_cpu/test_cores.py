@@ -13,7 +13,7 @@ from jax import lax
 import metagrad as mg
 from metagrad import config
 from metagrad._cpu import cores, tasks
-from tests.support import assert_close, random_like
+from tests.support import assert_close, random_like, with_notes
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="spreads only on a CPU")
 
@@ -44,6 +44,7 @@ def arguments(count):
     return random_like((jnp.zeros((4, 4)), jnp.zeros((count, 12, 2, 4))), 0, 0.3)
 
 
+@with_notes
 def lowered(fn, *args):
     return jax.jit(lambda *args: fn(*args)).lower(*args).as_text(debug_info=True)
 

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import metagrad as mg
-from tests.support import assert_close, dot, finite_difference, random_like, temp_bytes
+from tests.support import assert_close, dot, finite_difference, random_like, temp_bytes, with_notes
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a rewrite for the CPU")
 SHAPES = {"first": (96, 80), "tied": (80, 80), "head": (80, 3)}
@@ -50,6 +50,7 @@ def meta_loss(model, optimizer, steps, **options):
     return total, {"params": params, "rate": 0.3, "data": random_like(jnp.zeros((3, 4, 2, 96)), 1)}
 
 
+@with_notes
 def is_factored(fn, *args):
     lowered = jax.jit(fn).trace(*args).lower(lowering_platforms=("cpu",))
     return "low-rank steps" in lowered.as_text(debug_info=True)

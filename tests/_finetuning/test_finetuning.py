@@ -105,7 +105,7 @@ def test_a_heads_curvature_is_that_of_its_centred_loss(classes, size):
         return optax.softmax_cross_entropy_with_integer_labels(logits, np.zeros(40, int)).mean()
 
     steepest = np.linalg.eigvalsh(jax.jit(jax.hessian(loss))(jnp.zeros(3 * classes)))[-1]
-    found = head.curvature(Model(3, classes), {"input_ids": np.arange(40)}, 10**6)
+    found = head.curvature(Model(3, classes), {"input_ids": np.arange(40)})(10**6)
     assert found == pytest.approx(steepest, rel=0.05)  # it keeps two digits
 
 

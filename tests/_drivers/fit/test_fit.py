@@ -58,7 +58,7 @@ def test_compiles_once_and_bakes_in_no_data():
     tables = jnp.ones(50), 2 * jnp.ones(50)
     with count_compiles() as compiles:
         assert run(tables[0])[0].item() == 3001
-    assert sum("_block" in name for name in compiles) == 1
+    assert sum("jit(fit)" in name for name in compiles) == 1
     with count_compiles() as compiles:
         assert run(tables[1])[0].item() == 6002
     assert not compiles

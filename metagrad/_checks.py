@@ -79,6 +79,13 @@ def require_positive(value: Any, name: str, *, or_zero: bool = False) -> None:
         raise ValueError(f"`{name}` is {value}, which is not valid. Make it finite and {bound}.")
 
 
+def require_share(value: Any, name: str) -> None:
+    """Reject what is not above 0 and at most 1."""
+    require_positive(value, name)
+    if value > 1:
+        raise ValueError(f"`{name}={value}` is more than all. Pass a share such as 0.5.")
+
+
 def real_scalar(value: Any, source: str) -> jax.Array:
     """What the function named `source` returned, as a floating-point scalar."""
     if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float):

@@ -53,12 +53,6 @@ def _frames(entry: types.TracebackType | None) -> Iterator[tuple[types.FrameType
         entry = entry.tb_next
 
 
-def is_stepping() -> bool:
-    """Whether jit is disabled and nothing is being staged, so that values are real."""
-    is_off = jax.config.jax_disable_jit  # type: ignore[attr-defined]
-    return is_off and not isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)
-
-
 def is_transformed(tree: PyTree) -> bool:
     """Whether a derivative or a `vmap` follows any of these values."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import json
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from chex import ArrayTree
 import metagrad as mg
 from metagrad import data, fewshot
 from metagrad._cli import results
-from metagrad._cli.pretrained import say
+from metagrad._cli.pretrained import begin_loading
 from metagrad._cli.recipes import Recipe
 from metagrad._cli.training import Experiment, Run, best_step, meta_train
 
@@ -28,9 +27,7 @@ _SHARPNESS = 10.0  # of the frozen features' logits, which are squared distances
 
 def load(name: str, cache: Path | None = None) -> data.Backbone:
     """The model, quietly."""
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    say(f"Loading {name}.")
+    begin_loading(name)
     return data.Backbone(name, cache=cache)
 
 

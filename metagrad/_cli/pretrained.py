@@ -88,11 +88,16 @@ def blaming_the_rate() -> Iterator[None]:
         raise FloatingPointError("Training diverged. Lower --rate.") from error
 
 
-def finetuning(train: Path, texts: data.Texts, options: dict[str, Any]) -> attribution.Finetuning:
-    """The training that the flags describe."""
+def begin_loading(model: str) -> None:
+    """One line of ours, in place of the library's reports and bars."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    say(f"Loading {options['model']}.")
+    say(f"Loading {model}.")
+
+
+def finetuning(train: Path, texts: data.Texts, options: dict[str, Any]) -> attribution.Finetuning:
+    """The training that the flags describe."""
+    begin_loading(options["model"])
     with naming(train):
         return attribution.Finetuning(texts=texts, **options)
 

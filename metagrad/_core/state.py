@@ -91,6 +91,11 @@ class Context(Record):
     training: bool = dataclasses.field(metadata={"static": True})
 
 
+def with_step_key(ctx: Context) -> Context:
+    """A context that has the state's key, with its step's own in place of that."""
+    return ctx if ctx.key is None else ctx.replace(key=jax.random.fold_in(ctx.key, ctx.step))
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Loss(Record):

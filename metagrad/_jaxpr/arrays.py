@@ -58,6 +58,11 @@ def is_staging() -> bool:
     return isinstance(lax.iota("int32", 1), jax.core.Tracer)
 
 
+def is_stepping() -> bool:
+    """Whether jit is disabled and nothing is being staged, so that values are real."""
+    return jax.config.jax_disable_jit and not is_staging()  # type: ignore[attr-defined]
+
+
 def trace_level() -> object:
     """A value that is equal for two calls under the very same transformation."""
     return get_opaque_trace_state()

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 
@@ -25,6 +24,8 @@ def differs_from_plain_jax(loss: Program) -> bool:
 
 def refuse_rules(run: Callable[[], Any], matters: Callable[[Program], bool]) -> None:
     """For code that cannot be traced whole: raise if a call of a custom rule in it `matters`."""
+    from unittest import mock
+
     found, kinds = [], (jax.custom_jvp, jax.custom_vjp)
 
     def noting(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,7 +17,7 @@ from metagrad._checks import PyTree, describe
 from metagrad._core.learner import nudges
 from metagrad._core.loop.feeds import Feed, batch_of, each
 from metagrad._core.loop.unroll import unroll
-from metagrad._core.state import Context
+from metagrad._core.state import Context, with_step_key
 from metagrad._drivers.replay.driver import run_pieces
 from metagrad._drivers.replay.programs import Programs
 from metagrad._drivers.replay.rows import Rows
@@ -116,8 +116,7 @@ class Added:
         return jnp.stack([slopes + by_value * values, values], 1)
 
     def _each_loss(self, active: PyTree, frozen: PyTree, ctx: Context, rows: PyTree) -> jax.Array:
-        if ctx.key is not None:
-            ctx = ctx.replace(key=jax.random.fold_in(ctx.key, ctx.step))
+        ctx = with_step_key(ctx)
         found = self._losses(combine(active, frozen), rows, ctx)
         if getattr(found, "shape", None) != (count := len(jax.tree.leaves(rows)[0]),):
             what = describe(found) if hasattr(found, "shape") else f"a {type(found).__name__}"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from metagrad._checks import require_positive, whole_number
+from metagrad._checks import require_positive, require_share, whole_number
 from metagrad._phases import tell
 from metagrad.attribution import _pooling
 
@@ -62,10 +62,8 @@ def pick(
     from scipy import stats
 
     scores = np.array(scores, float)
-    require_positive(keep, "keep")
+    require_share(keep, "keep")
     require_positive(temperature, "temperature", or_zero=True)
-    if keep > 1:
-        raise ValueError(f"`keep={keep}` is more than all. Pass a share such as 0.5.")
     if scores.ndim != 1:
         raise ValueError(f"`scores` has the shape {scores.shape}. Pass one number for each row.")
     known = ~np.isnan(scores)

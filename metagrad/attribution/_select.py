@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from metagrad._checks import PyTree, require_positive, whole_number
+from metagrad._checks import PyTree, require_share, whole_number
 from metagrad._debugging import filtered
 from metagrad.attribution import _pooling
 from metagrad.attribution._problem import Train
@@ -53,9 +53,7 @@ def select(
     >>> select(lambda w: w @ values**2 / w.sum(), lambda x: x, 6, keep=0.5).tolist()
     [0, 2, 4]
     """
-    require_positive(keep, "keep")
-    if keep > 1:
-        raise ValueError(f"`keep={keep}` is more than all. Pass a share such as 0.5.")
+    require_share(keep, "keep")
     kept = np.arange(whole_number(examples, "examples", least=1))
     rounds = whole_number(rounds, "rounds", least=1)
     alike = _pooling.checked(alike, examples)

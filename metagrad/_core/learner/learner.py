@@ -23,9 +23,9 @@ from metagrad._core.learner import descent, gradients, nudges, updates
 from metagrad._core.learner.losses import LossFn, call_loss, zero_if_empty
 from metagrad._core.learner.microbatches import in_parts, in_parts_by_values
 from metagrad._core.learner.trainable import Trainable, partition_trainable, require_differentiable
-from metagrad._core.state import Context, Info, Loss, State
-from metagrad._debugging import filtered, if_traceable, is_stepping, is_transformed, quietly
-from metagrad._jaxpr.arrays import is_staging
+from metagrad._core.state import Context, Info, Loss, State, with_step_key
+from metagrad._debugging import filtered, if_traceable, is_transformed, quietly
+from metagrad._jaxpr.arrays import is_staging, is_stepping
 from metagrad._jaxpr.program import Program, with_numbers_hoisted
 from metagrad._jaxpr.traits import Trait
 from metagrad._rules.exact import trace_as_written
@@ -229,8 +229,7 @@ class Learner:
         return loss is not None and (may_skip or differs_from_plain_jax(loss))
 
     def _loss_by_values(self, ctx: Context, batch: PyTree, frozen: PyTree, active: PyTree) -> Loss:
-        if ctx.key is not None:
-            ctx = ctx.replace(key=jax.random.fold_in(ctx.key, ctx.step))
+        ctx = with_step_key(ctx)
         on_batch = self._on_batch(frozen, active)
         with measuring(not ctx.training):
             return in_parts_by_values(

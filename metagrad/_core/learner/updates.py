@@ -9,7 +9,7 @@ from jax import lax
 from metagrad import optim
 from metagrad._checks import PyTree
 from metagrad._core.learner import gradients, nudges
-from metagrad._core.state import Context, Info, Loss
+from metagrad._core.state import Context, Info, Loss, with_step_key
 from metagrad._cpu.tuning import tuned
 from metagrad._jaxpr.arrays import varying_like
 from metagrad._jaxpr.program import Program, compiled, trace
@@ -57,9 +57,7 @@ class Problem:
 
     def exact(self) -> Program:
         """The loss of `frozen` and `active`, with the derivatives that training needs."""
-        ctx, loss = self.ctx, self.loss
-        if ctx.key is not None:
-            ctx = ctx.replace(key=jax.random.fold_in(ctx.key, ctx.step))
+        ctx, loss = with_step_key(self.ctx), self.loss
         loss = loss if is_outlining() else with_surrogates_used_once(made_exact(loss))
         return loss.given(ctx, self.batch)
 

@@ -14,8 +14,8 @@ from metagrad._core.loop.feeds import Feed, require_feed
 from metagrad._core.loop.interception import intercepted, stored
 from metagrad._core.loop.loop import Carry, Leaves, Loop, Step, prepare
 from metagrad._core.loop.stepping import python_loop
-from metagrad._debugging import filtered, is_stepping
-from metagrad._jaxpr.arrays import is_staging
+from metagrad._debugging import filtered
+from metagrad._jaxpr.arrays import is_staging, is_stepping
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import compiled
 from metagrad._trees import combine

@@ -11,8 +11,8 @@ from metagrad._checks import PyTree, leading_length, require_function, whole_num
 from metagrad._core.tasks.chunks import map_in_chunks, why_not_split
 from metagrad._core.tasks.devices import Axes, find_cores, find_devices
 from metagrad._core.tasks.ragged import Ragged, join, require_not_nested
-from metagrad._debugging import filtered, if_traceable, is_stepping, is_transformed, quietly
-from metagrad._jaxpr.arrays import is_sharded, row_at, row_shapes
+from metagrad._debugging import filtered, if_traceable, is_transformed, quietly
+from metagrad._jaxpr.arrays import is_sharded, is_stepping, row_at, row_shapes
 from metagrad._jaxpr.notes import noted
 from metagrad._jaxpr.program import trace
 from metagrad._jaxpr.traits import Change

@@ -15,7 +15,7 @@ from metagrad._checks import PyTree, whole_number
 from metagrad._core.loop.feeds import Feed
 from metagrad._core.loop.loop import Carry, Step
 from metagrad._core.state import Info
-from metagrad._debugging import filtered, is_stepping
+from metagrad._debugging import filtered
 from metagrad._drivers import console
 from metagrad._drivers.batches import Streamed
 from metagrad._drivers.fit import history
@@ -23,6 +23,7 @@ from metagrad._drivers.fit.blocks import Blocks
 from metagrad._drivers.fit.directory import Directory
 from metagrad._drivers.fit.reports import Callback, Watchers
 from metagrad._drivers.fit.stepping import SteppedBlocks
+from metagrad._jaxpr.arrays import is_stepping
 from metagrad._store.hosts import Hosts
 from metagrad._store.identity import types_of
 from metagrad._store.manifest import FIT

@@ -162,8 +162,7 @@ class Persistent(Population):
         shift, age = _shift(real), particles.age + 1
         overlaps = jax.vmap(lambda row: dot(row, shift))(score)
         spread = dot(shift, shift) / jnp.square(swarm.sigma)
-        value = _reweighted_mean(shared.value_of(losses), overlaps, age * spread)
-        loss = shared.with_value(shared.mean_of(losses), value)
+        loss = jax.tree.map(lambda rows: _reweighted_mean(rows, overlaps, age * spread), losses)
         return loss, Particles(inner, score, age % self._length)
 
     def _require_particles(self, particles: Any, real: PyTree) -> None:
@@ -250,6 +249,7 @@ def _reweighted_mean(values: jax.Array, overlaps: jax.Array, spread: jax.Array) 
     A ratio is `exp(±overlap - spread / 2)`. It is 1 in value, and makes derivatives of every order
     unbiased. Taking each pair's difference first keeps a large common value from costing digits.
     """
-    plus, minus = values.astype(_wide(values)).reshape(2, -1)
+    plus, minus = values.astype(_wide(values)).reshape(2, -1, *values.shape[1:])
+    overlaps, spread = (jnp.expand_dims(x, range(1, plus.ndim)) for x in (overlaps, spread))
     both = (plus + minus) * jnp.cosh(overlaps) + (plus - minus) * jnp.sinh(overlaps)
-    return (both * jnp.exp(-spread / 2)).mean().astype(plus.dtype) / 2
+    return (both * jnp.exp(-spread / 2)).mean(0).astype(plus.dtype) / 2

@@ -13,7 +13,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 
 from metagrad._checks import PyTree, require_positive
-from metagrad._core.loop.segments import Kind, ResetFn, Segmented, SegmentFn, value_of, with_value
+from metagrad._core.loop.segments import Kind, ResetFn, Segmented, SegmentFn
 from metagrad._core.state import Record
 from metagrad._rules.exact import trace_exact
 from metagrad._rules.known_gradient import with_gradient
@@ -101,8 +101,9 @@ class Online(Segmented[Run]):
         if self._discount != 1:
             tangent = jax.tree.map(lambda rows: self._discount * rows, tangent)
         (inner, loss), (tangent, slopes) = _push(advance, flat, floats, tangent)
-        value = with_gradient(value_of(loss), flat, value_of(slopes))
-        return with_value(loss, value), Run(inner, tangent)
+        floats, discrete = partition(loss, is_inexact)
+        floats = jax.tree.map(lambda value, rows: with_gradient(value, flat, rows), floats, slopes)
+        return combine(floats, discrete), Run(inner, tangent)
 
 
 def _flatten(meta: PyTree) -> tuple[jax.Array, Callable[[jax.Array], PyTree]]:

@@ -46,7 +46,7 @@ class Persistent(Population):
         reset: `reset(meta, key) -> inner` starts an episode. What it takes from `meta` gets the
             gradient of the first segment. A list has one for each kind of task.
         segment: `segment(meta, inner, key) -> (inner, loss)` runs a few inner steps. `loss` is a
-            scalar or a `Loss`, whose `aux` has no derivative. A list has one for each kind of task.
+            scalar or a `Loss`. A list has one for each kind of task.
         segments: The number of segments in an episode, after which a run starts again.
         runs: How many there are of each kind.
         stagger: Spread the runs evenly over the episode, so that every call sees early and late
@@ -98,9 +98,7 @@ class Persistent(Population):
 
         def advance(run: PyTree) -> PyTree:
             following, loss = kind.segment(meta, *run)
-            # With one differentiable scalar, each run's gradient can be taken at once.
-            constant = lax.stop_gradient((following, loss))
-            return constant[0], shared.with_value(constant[1], shared.value_of(loss))
+            return lax.stop_gradient(following), loss
 
         runs = inner, jax.random.split(key, self._count)
         inner, losses = map_tasks(advance, runs, **self._options)

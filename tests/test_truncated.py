@@ -69,11 +69,16 @@ def test_kinds_of_other_shapes_train_together_and_report_metrics(estimator, rtol
         loss, _ = both(meta, jax.lax.stop_gradient(both.init(meta, KEY)), KEY)
         return loss.value, loss.aux
 
-    gradient, aux = jax.jit(jax.grad(outer, has_aux=True))(META)
+    (gradient, aux), of_a_metric = jax.jit(
+        lambda x: (jax.grad(outer, has_aux=True)(x), jax.grad(lambda x: outer(x)[1]["mean"])(x))
+    )(META)
     expected = jax.grad(lambda x: (loss_at(0, x) + loss_at(0, x, 5)) / 2)(META)
     assert_close(gradient, expected, 0, rtol * np.hypot(*expected.values()))
-    means = [segment(META, reset(META, None, n), None)[0].mean() for n in (2, 5)]
-    assert_close(aux, {"size": 3.5, "mean": np.mean(means)}, max(rtol, 1e-6))
+    mean, expected = jax.value_and_grad(
+        lambda x: sum(segment(x, reset(x, None, n), None)[0].mean() for n in (2, 5)) / 2
+    )(META)
+    assert_close(aux, {"size": 3.5, "mean": mean}, max(rtol, 1e-6))
+    assert_close(of_a_metric, expected, 0, rtol * np.hypot(*expected.values()))
 
 
 def test_a_discount_weighs_each_older_segment_less():

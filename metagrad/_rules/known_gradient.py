@@ -13,7 +13,7 @@ from metagrad._rules.custom_rule import OwnRule, with_rule
 
 
 def with_gradient(value: jax.Array, point: jax.Array, gradient: jax.Array) -> jax.Array:
-    """Return `value`, adding `gradient` to its derivative with respect to the vector `point`."""
+    """Return `value`, adding `gradient` to its derivative by the vector `point`, row by row."""
     return with_rule(lambda inputs: inputs[:1], OwnRule(_rule), [value, point, gradient])[0]
 
 
@@ -21,7 +21,8 @@ def _rule(inputs: Arrays, tangents: Sparse) -> tuple[Arrays, Sparse]:
     value, point, gradient = inputs
     slope = tangents.get(0, jnp.zeros_like(value))
     if 1 in tangents:
-        slope += (_final_p.bind(gradient, point) * tangents[1]).sum().astype(value.dtype)
+        along = jnp.expand_dims(tangents[1], range(1, gradient.ndim))
+        slope += (_final_p.bind(gradient, point) * along).sum(0).astype(value.dtype)
     return [with_gradient(*inputs)], {0: slope}
 
 

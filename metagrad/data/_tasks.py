@@ -147,7 +147,7 @@ def episodes(
 
 
 def _filled(is_real: jax.Array, rows: PyTree) -> PyTree:
-    """The padding repeats the real rows in turn, which keeps a batch's statistics near theirs."""
+    """The padding repeats the real rows in turn, so that no other example leaks into a task."""
     real = jnp.argsort(~is_real, stable=True)
     sources = jnp.where(is_real, jnp.arange(len(real)), real[(~is_real).cumsum() % is_real.sum()])
     return jax.tree.map(lambda leaf: leaf[sources], rows)

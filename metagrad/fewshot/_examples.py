@@ -1,17 +1,41 @@
 """A task's support or query: `(x, y)`, or `(x, y, mask)` if it is padded."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from metagrad._checks import PyTree, describe
+from metagrad._checks import PyTree, describe, leading_length
+from metagrad._debugging import is_transformed
+from metagrad._jaxpr.padding import on_first_rows
 from metagrad.data import Mask
 
 
 def unpacked(examples: PyTree) -> tuple[PyTree, PyTree, Mask | None]:
-    """`x`, `y` and the mask, if there is one."""
+    """As `real_first`. Under `jax.disable_jit`, the user's code gets no padding at all."""
+    x, y, mask = real_first(examples)
+    if mask is None or not jax.config.values["jax_disable_jit"] or is_transformed(mask.rows):
+        return x, y, mask
+    count = max(1, int(mask.rows.sum()))
+    x, y, rows = jax.tree.map(lambda leaf: leaf[:count], (x, y, mask.rows))
+    return x, y, mask.replace(rows=rows)
+
+
+def real_first(examples: PyTree) -> tuple[PyTree, PyTree, Mask | None]:
+    """`x`, `y` and the mask, if there is one. After the real rows come copies of the first."""
     is_sequence = isinstance(examples, tuple | list)
     if is_sequence and len(examples) == 3 and isinstance(examples[2], Mask):
-        return examples[0], examples[1], examples[2]
+        x, y, mask = examples
+        is_real, count = jnp.asarray(mask.rows, bool), leading_length((x, y), "the task", "example")
+        if is_real.shape != (count,):
+            raise ValueError(
+                f"A mask is {describe(is_real)}. Pass a bool for each of {count} rows."
+            )
+        order = jnp.argsort(~is_real, stable=True)
+        sources = jnp.where(is_real[order], order, order[0])
+        x, y = jax.tree.map(lambda leaf: jnp.asarray(leaf)[sources], (x, y))
+        return x, y, mask.replace(rows=is_real[order])
     if not is_sequence or len(examples) != 2:
         raise TypeError(
             f"A task's support and query must each be a pair, but one is "
@@ -19,6 +43,13 @@ def unpacked(examples: PyTree) -> tuple[PyTree, PyTree, Mask | None]:
             "`(x, y, data.Mask(rows))` if some rows are padding."
         )
     return examples[0], examples[1], None
+
+
+def on_real_rows(fn: Callable[[PyTree], PyTree], rows: PyTree, mask: Mask | None) -> PyTree:
+    """`fn(rows)` for rows from `unpacked`, with no padding in a batch's statistics."""
+    if mask is None or (not is_transformed(mask.rows) and np.all(mask.rows)):
+        return fn(rows)
+    return on_first_rows(fn, rows, mask.rows.sum())
 
 
 def rows_of(mask: Mask | None, count: int) -> jax.Array:
@@ -36,19 +67,6 @@ def among_classes(outputs: PyTree, mask: Mask | None) -> PyTree:
             "ways. Give it an output for each."
         )
     return jnp.where(jnp.broadcast_to(mask.classes, outputs.shape), outputs, -jnp.inf)
-
-
-def mean_of_rows(values: jax.Array, mask: Mask | None) -> jax.Array:
-    """The mean over the real rows, or zero if there are none."""
-    if mask is None:
-        return jnp.mean(values)
-    if jnp.shape(values)[:1] != mask.rows.shape:
-        raise ValueError(
-            f"`criterion` gave {describe(values)} for {len(mask.rows)} rows, of which some are "
-            "padding. Return each row's loss, and not their mean."
-        )
-    each = values.reshape(len(values), -1).mean(1)
-    return jnp.where(mask.rows, each, 0).sum() / jnp.maximum(1, mask.rows.sum()).astype(each.dtype)
 
 
 def one_unless_lost(y: jax.Array, ways: int, mask: Mask | None) -> jax.Array:

@@ -14,7 +14,7 @@ from metagrad._core.loop.feeds import Feed, each, repeat
 from metagrad._core.loop.unroll import unroll
 from metagrad._core.state import Loss, State
 from metagrad.data import Task
-from metagrad.fewshot._examples import unpacked
+from metagrad.fewshot._examples import real_first
 from metagrad.fewshot._method import (
     Criterion,
     Method,
@@ -115,7 +115,7 @@ class Reptile(MAML):
         return result.replace(value=result.value + (pull - lax.stop_gradient(pull)))
 
     def _adapt_in_batches(self, trained: State, support: PyTree) -> State:
-        x, y, mask = unpacked(support)
+        x, y, mask = real_first(support)
         count = leading_length((x, y), "support", "example")
         if count % self.batches:
             raise ValueError(

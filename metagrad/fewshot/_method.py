@@ -15,7 +15,7 @@ from metagrad._core.learner.trainable import Trainable, partition_trainable
 from metagrad._core.state import Context, Loss, State
 from metagrad._core.tasks.map_tasks import map_tasks
 from metagrad.data import Mask, Task
-from metagrad.fewshot._examples import among_classes, mean_of_rows, unpacked
+from metagrad.fewshot._examples import among_classes, on_real_rows, unpacked
 from metagrad.models import SplitModel
 
 Model: TypeAlias = SplitModel | Callable[[PyTree, PyTree], PyTree]
@@ -89,16 +89,24 @@ class Method(abc.ABC):
     def query_loss(self, adapted: State, query: PyTree) -> Loss:
         """The loss on `(x, y)`, with the adapted model state and any accuracy as `aux`."""
         x, y, mask = unpacked(query)
-        outputs = among_classes(self.predict(adapted, x), mask)
-        value = mean_of_rows(self.criterion(outputs, y), mask)
-        return Loss(value, model_state=adapted.model_state, aux=_accuracy(outputs, y, mask))
+
+        def score(rows: PyTree) -> tuple[jax.Array, jax.Array | None]:
+            outputs = among_classes(self.predict(adapted, rows[0]), mask)
+            return jnp.mean(self.criterion(outputs, rows[1])), _accuracy(outputs, rows[1])
+
+        value, accuracy = on_real_rows(score, (x, y), mask)
+        return Loss(_unless_empty(value, mask), model_state=adapted.model_state, aux=accuracy)
 
     def support_loss(self, params: PyTree, support: PyTree, ctx: Context) -> Loss:
         """The loss for an inner Learner."""
         x, y, mask = unpacked(support)
-        outputs, model_state = self.apply(params, ctx, x)
-        losses = self.criterion(among_classes(outputs, mask), y)
-        return Loss(mean_of_rows(losses, mask), model_state=model_state)
+
+        def score(rows: PyTree) -> tuple[jax.Array, PyTree]:
+            outputs, model_state = self.apply(params, ctx, rows[0])
+            return jnp.mean(self.criterion(among_classes(outputs, mask), rows[1])), model_state
+
+        value, model_state = on_real_rows(score, (x, y), mask)
+        return Loss(_unless_empty(value, mask), model_state=model_state)
 
     def apply(self, params: PyTree, ctx: Context, x: PyTree) -> tuple[PyTree, PyTree]:
         """Run either kind of model, and return its outputs and next state."""
@@ -153,12 +161,16 @@ def clipping(max_norm: float | None) -> optax.GradientTransformation:
     return optax.clip_by_global_norm(max_norm)
 
 
-def _accuracy(outputs: PyTree, y: PyTree, mask: Mask | None) -> jax.Array | None:
+def _unless_empty(value: jax.Array, mask: Mask | None) -> jax.Array:
+    return value if mask is None else jnp.where(mask.rows.any(), value, 0)
+
+
+def _accuracy(outputs: PyTree, y: PyTree) -> jax.Array | None:
     if not (hasattr(outputs, "shape") and hasattr(y, "dtype")):
         return None
     if not jnp.issubdtype(y.dtype, jnp.integer) or outputs.shape[:-1] != y.shape:
         return None
-    return mean_of_rows(outputs.argmax(-1) == y, mask) if outputs.ndim else None
+    return jnp.mean(outputs.argmax(-1) == y) if outputs.ndim else None
 
 
 def _pool(per_task: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ from jax import lax
 
 from metagrad._checks import PyTree, describe, whole_number
 from metagrad._core.state import Context, State
-from metagrad.fewshot._examples import one_unless_lost, unpacked
+from metagrad.fewshot._examples import on_real_rows, one_unless_lost, unpacked
 from metagrad.fewshot._method import Criterion, Method, Model, require_trained
 
 
@@ -40,7 +40,7 @@ class ProtoNet(Method):
                 "example. For regression, choose another method."
             )
         ctx = Context(jnp.int32(0), trained.key, trained.model_state, training=True)
-        embeddings, model_state = self.apply(params, ctx, x)
+        embeddings, model_state = on_real_rows(lambda x: self.apply(params, ctx, x), x, mask)
         members = jax.nn.one_hot(y, self.ways, axis=0, dtype=embeddings.dtype)
         if mask is not None:
             members = jnp.where(mask.rows[None], members, 0)

@@ -8,7 +8,7 @@ from jax import lax
 from metagrad._checks import PyTree, describe, require_positive, whole_number
 from metagrad._core.state import Context, State
 from metagrad.config import at_full_precision
-from metagrad.fewshot._examples import one_unless_lost, rows_of, unpacked
+from metagrad.fewshot._examples import on_real_rows, one_unless_lost, rows_of, unpacked
 from metagrad.fewshot._method import Criterion, Method, Model, require_trained
 
 
@@ -57,7 +57,9 @@ class Ridge(Method):
     def adapt(self, trained: State, support: PyTree, *, steps: int | None = None) -> State:
         meta, (x, y, mask) = require_trained(trained).params, unpacked(support)
         ctx = Context(jnp.int32(0), trained.key, trained.model_state, training=True)
-        embeddings, model_state = self.apply(meta["params"], ctx, x)
+        embeddings, model_state = on_real_rows(
+            lambda x: self.apply(meta["params"], ctx, x), x, mask
+        )
         # A solve needs more digits than half precision has.
         x = lax.collapse(embeddings, 1).astype(jnp.promote_types(embeddings.dtype, jnp.float32))
         rows, targets = rows_of(mask, len(x))[:, None], self._targets(y, x.dtype)

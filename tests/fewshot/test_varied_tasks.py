@@ -1,3 +1,6 @@
+import functools
+
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +30,10 @@ METHODS = {
 
 
 def network(params, x):
+    return jnp.tanh(jax.nn.standardize(x @ params["body"], 0)) @ params["head"]
+
+
+def plain_network(params, x):
     return jnp.tanh(x @ params["body"]) @ params["head"]
 
 
@@ -75,10 +82,46 @@ def test_a_padded_task_is_the_smaller_task(name):
     assert_close(result(4, task), result(3, bare), 1e-6)
 
 
+def linen_network():
+    class Network(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            x = nn.BatchNorm(use_running_average=not train)(nn.Conv(2, (3, 3))(x))
+            return nn.Dense(2)(nn.max_pool(nn.relu(x), (2, 2), (2, 2)).reshape(len(x), -1))
+
+    variables = Network().init(jax.random.key(0), jnp.zeros((1, 4, 4, 4)), False)
+    return mg.models.split(Network(), jax.tree.map(lambda x: x.astype(float), variables))
+
+
+def torch_network():
+    torch = pytest.importorskip("torch")
+    layers = torch.nn.Conv2d(4, 2, 3), torch.nn.BatchNorm2d(2), torch.nn.ReLU(), torch.nn.Flatten()
+    return mg.models.split(torch.nn.Sequential(*layers, torch.nn.Linear(8, 2)).double())
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("make", [linen_network, torch_network])
+def test_batch_norm_and_its_running_statistics_skip_the_padding(make):
+    net, is_real = make(), np.array([False, True, True, False, True])
+    x, y = rng.normal(size=(5, 4, 4, 4)), np.array([0, 1, 0, 0, 1])
+    method = fewshot.MAML(net, CROSS_ENTROPY, SGD, steps=2)
+
+    @jax.jit
+    @functools.partial(jax.value_and_grad, has_aux=True)
+    def result(meta, examples):
+        trained = mg.State(meta, None, net.model_state, None, 0)
+        found = method.task_loss(trained, data.Task(examples, examples))
+        return found.value, found
+
+    padded = np.where(is_real[:, None, None, None], x, np.nan), y, data.Mask(is_real)
+    meta = method.init(net.params)[0]
+    assert_close(result(meta, padded), result(meta, (x[is_real], y[is_real])), 1e-9, 1e-12)
+
+
 @pytest.mark.costly
 def test_reptile_deals_a_mask_out_with_its_rows():
     x, y = rng.normal(size=(4, 3)), np.array([0, 1, 0, 0])
-    method = fewshot.Reptile(network, CROSS_ENTROPY, SGD, steps=2, batches=2)
+    method = fewshot.Reptile(plain_network, CROSS_ENTROPY, SGD, steps=2, batches=2)
     mask = data.Mask(np.array([True, True, False, False]), np.ones(4, bool))
     trained = mg.Learner(method.loss, SGD).init(method.init(START)[0])
     tasks = (data.Task(support, (x, y)) for support in [(x, y, mask), (x[:2], y[:2])])
@@ -88,12 +131,12 @@ def test_reptile_deals_a_mask_out_with_its_rows():
 @pytest.mark.parametrize("rows", [3, 9])
 def test_ridge_is_least_squares_with_a_free_intercept(rows):
     x, y, new = rng.normal(size=(rows, 3)), rng.normal(size=rows), rng.normal(size=(2, 3))
-    method = fewshot.Ridge(network, ways=None, strength=0.5)
+    method = fewshot.Ridge(plain_network, ways=None, strength=0.5)
 
     def predicted(meta):
         return method.predict(method.adapt(mg.State(meta, None, None, None, 0), (x, y)), new)
 
-    seen, unseen = (np.c_[network(START, z), np.ones(len(z))] for z in (x, new))
+    seen, unseen = (np.c_[plain_network(START, z), np.ones(len(z))] for z in (x, new))
     penalised = np.r_[seen, 0.5**0.5 * np.eye(4, 5)], np.r_[y, np.zeros(4)]
     meta = method.init(START)[0]
     assert_close(predicted(meta), unseen @ np.linalg.lstsq(*penalised)[0], 1e-8)
@@ -103,7 +146,7 @@ def test_ridge_is_least_squares_with_a_free_intercept(rows):
 
 
 def test_ridge_knows_an_absent_class_and_a_lost_label():
-    method, x = fewshot.Ridge(network, ways=3), rng.normal(size=(2, 3))
+    method, x = fewshot.Ridge(plain_network, ways=3), rng.normal(size=(2, 3))
     trained = mg.State(method.init(START)[0], None, None, None, 0)
     logits = method.predict(method.adapt(trained, (x, np.array([2, 0]))), x)
     assert (logits.argmax(1).tolist(), logits[0, 1]) == ([2, 0], -np.inf)

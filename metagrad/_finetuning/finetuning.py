@@ -1,7 +1,6 @@
 """Fine-tuning of a pretrained model, as the `train` and `measure` that attribution takes."""
 
 import copy
-import functools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
@@ -144,9 +143,11 @@ class Finetuning:
             "seed": seed,
             "weight_bytes": weight_bytes,
         }
-        self._deal(texts, rows, functools.partial(packing.is_exact, module))
-        is_packed = isinstance(self._training.objective, objectives.Packed)
-        self._packable = self.shape[1] * is_packed  # the longest row that PyTorch has confirmed
+        # Queries may be longer than any training row.
+        widest = max(rows["mask"].shape[1], min(loaded.encoder.max_length, _TOKENS_AT_ONCE))
+        self._deal(texts, rows, lambda tokens: packing.is_exact(module, np.resize(tokens, widest)))
+        if isinstance(self._training.objective, objectives.Packed):
+            self._network.packable = widest
         if descent.optimizer == "sgd" and descent.warmup and self.settings["epochs"] == 1:
             tell("A warm-up begins at a rate of 0, so the first batch scores zero. Consider none.")
 
@@ -168,7 +169,7 @@ class Finetuning:
     def with_texts(self, texts: Texts) -> Self:
         """The same fine-tuning on other rows. The model, its start and its classes are shared."""
         other = copy.copy(self)
-        other._deal(texts, self.encode(texts), lambda tokens: len(tokens) <= self._packable)
+        other._deal(texts, self.encode(texts), lambda tokens: len(tokens) <= self._network.packable)
         return other
 
     def train(self, weights: jax.Array) -> PyTree:

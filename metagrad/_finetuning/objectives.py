@@ -1,5 +1,6 @@
 """The losses of a fine-tuning, with a weight for each row or token of the training rows."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -26,6 +27,7 @@ class Network:
 
     def __init__(self, net: models.SplitModel, labels: Labels | None, pads_left: bool) -> None:
         self.net, self.labels, self._pads_left = net, labels, pads_left
+        self.packable = 0  # the widest line of tokens that PyTorch has confirmed
 
     def apply(self, params: PyTree, *args: Any, **kwargs: Any) -> Any:
         """Dropout is off, since it would make training rough."""
@@ -35,10 +37,33 @@ class Network:
     def losses(self, params: PyTree, rows: Rows, weights: jax.Array) -> jax.Array:
         """Each row's weighted loss, which for a language model is the sum over its tokens."""
         if not self.labels:
-            logits = self.apply(params, rows["ids"][:, :-1]).logits
-            return (weights * rows["mask"] * _cross_entropy(logits, rows["ids"][:, 1:])).sum(1)
+            ids, every = jnp.asarray(rows["ids"]), jnp.arange(rows["mask"].size)
+            losses = self._token_losses(params, self.unpacked(ids[:, :-1]), ids[:, 1:], every)
+            return (weights * rows["mask"] * losses.reshape(rows["mask"].shape)).sum(1)
         logits = self.logits(params, rows, weights) + params.get(OFFSET, 0)
         return _row_weights(rows, weights) * self.labels.losses(logits, rows["label"])
+
+    def unpacked(self, ids: jax.Array) -> dict[str, Any]:
+        """A language model's arguments for a row in each line."""
+        if ids.shape[1] > self.packable:
+            return {"input_ids": ids}
+        # Each further form of call would be compared with PyTorch, which takes seconds.
+        positions = jax.lax.broadcasted_iota(ids.dtype, ids.shape, 1)
+        return packing.inputs(ids, 0 * positions, positions)
+
+    def scored_sum(
+        self, params: PyTree, inputs: Any, most: int, targets: Any, is_scored: Any, weights: Any
+    ) -> jax.Array:
+        """The weighted loss of at `most` so many tokens. Only they pass the output layer."""
+        most = min(most, is_scored.size)
+        (places,) = jnp.nonzero(is_scored.ravel(), size=most, fill_value=0)
+        own = jnp.broadcast_to(weights, is_scored.shape).ravel()[places]
+        own = jnp.where(jnp.arange(most) < is_scored.sum(), own, 0)
+        return (own * self._token_losses(params, inputs, targets, places)).sum()
+
+    def _token_losses(self, params: PyTree, inputs: Any, targets: Any, places: Any) -> jax.Array:
+        logits = self.apply(params, method=_logits_at, positions=places.astype(jnp.int32), **inputs)
+        return _cross_entropy(logits, targets.ravel()[places])
 
     def logits(self, params: PyTree, rows: Rows, weights: jax.Array) -> jax.Array:
         """A classifier's."""
@@ -65,10 +90,13 @@ class Padded:
     and otherwise of an average step's.
     """
 
-    def __init__(self, network: Network, rows: Rows, order: np.ndarray, per_step: bool) -> None:
-        self.feed, self._order = order, order
+    def __init__(
+        self, parts: int, network: Network, rows: Rows, order: np.ndarray, per_step: bool
+    ) -> None:
+        self.feed, self._order, self._parts = order, order, parts
         self._network, self._rows = network, jax.tree.map(jnp.asarray, rows)
         counts = rows["mask"].any(1) if network.labels else rows["mask"].sum(1)
+        self._scored = np.append(counts, 0)  # by a row's number, also -1
         self._counts = jnp.asarray(counts, jnp.int32) if per_step else None
         self._scale = 1.0 if per_step else float(order.size / counts[order[order >= 0]].sum())
 
@@ -87,11 +115,26 @@ class Padded:
         return self._scale / self._order.shape[1] * self._network.losses(params, rows, weights)
 
     def _loss(self, params: PyTree, batch: PyTree) -> jax.Array:
-        return self._scale * self._network.losses(params, *batch).mean()
+        (rows, weights), network = batch, self._network
+        if network.labels:
+            return self._scale * network.losses(params, rows, weights).mean()
+        inputs, targets = network.unpacked(rows["ids"][:, :-1]), rows["ids"][:, 1:]
+        total = network.scored_sum(params, inputs, self._most(), targets, rows["mask"], weights)
+        return self._scale * total / len(targets)
+
+    def _most(self) -> int:
+        """The most scored tokens in any micro-batch."""
+        counts = self._scored[self.feed].reshape(*self.feed.shape[:2], -1).sum(2)
+        return max(
+            int(part.sum(1).max(initial=1)) for part in np.array_split(counts, self._parts, 1)
+        )
 
     def _batch(self, numbers: Any, weights: jax.Array) -> tuple[Rows, jax.Array]:
         own = jnp.where(numbers[:, None] < 0, 0, weights[numbers].reshape(len(numbers), -1))
-        return jax.tree.map(lambda column: column[numbers], self._rows), self._shared(numbers, own)
+        rows = jax.tree.map(lambda column: column[numbers], self._rows)
+        if not self._network.labels:
+            rows["mask"] &= numbers[:, None] >= 0
+        return rows, self._shared(numbers, own)
 
     def _shared(self, numbers: jax.Array, weights: jax.Array) -> jax.Array:
         if self._counts is None:
@@ -110,23 +153,19 @@ class Packed(Padded):
     def _batch(self, numbers: Any, weights: jax.Array) -> Any:
         rows, positions = packing.places(numbers, self._lengths, self._rows["mask"].shape[1])
         own = weights[rows, positions % weights.shape[1]] if weights.ndim > 1 else weights[rows]
-        own = jnp.where((rows >= 0) & self._rows["mask"][rows, positions], own, 0)
+        is_scored = (rows >= 0) & self._rows["mask"][rows, positions]
         ids, targets = (self._rows["ids"][rows, positions + shift] for shift in (0, 1))
-        return ids, rows, positions, targets, self._shared(numbers, own)
+        return ids, rows, positions, targets, is_scored, self._shared(numbers, own)
 
     def _loss(self, params: PyTree, batch: PyTree) -> jax.Array:
-        *tokens, targets, weights = batch
-        logits = self._network.apply(params, **packing.inputs(*tokens)).logits
-        share = self._scale * self.feed.shape[1] / self._order.shape[1]
-        return share * (weights * _cross_entropy(logits, targets)).sum(1).mean()
+        total = self._network.scored_sum(
+            params, packing.inputs(*batch[:3]), self._most(), *batch[3:]
+        )
+        return self._scale * self.feed.shape[1] / self._order.shape[1] * total / len(batch[0])
 
 
 class Centred(Padded):
     """For a new head, whose logits are centred on each batch. That spans its `parts`."""
-
-    def __init__(self, parts: int, *args: Any) -> None:
-        super().__init__(*args)
-        self._parts = parts
 
     def steps(self, weights: jax.Array) -> tuple[Callable[..., PyTree], Callable[..., jax.Array]]:
         counts = self._class_counts(weights)
@@ -189,3 +228,20 @@ def _classify(model: Any, *, gains: Any, **inputs: Any) -> Any:
 
     with model.get_input_embeddings().register_forward_hook(scale):
         return model(**inputs).logits
+
+
+def _logits_at(model: Any, *, positions: Any, **inputs: Any) -> Any:
+    """For these tokens, counted through all lines."""
+    shape, layer, picks = inputs["input_ids"].shape, model.get_output_embeddings(), []
+
+    def picked(x: Any) -> Any:
+        picks.append(True)
+        return x.flatten(0, 1)[positions % shape.numel()][None]  # made-up ones may be too large
+
+    def before(_: Any, given: Any) -> Any:
+        is_by_token = len(given) == 1 and given[0].shape[:-1] == shape
+        return picked(given[0]) if is_by_token else None
+
+    with contextlib.nullcontext() if layer is None else layer.register_forward_pre_hook(before):
+        logits = model(**inputs).logits
+    return (logits if picks else picked(logits))[0]

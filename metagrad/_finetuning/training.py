@@ -50,7 +50,7 @@ class Training:
         recipe = Recipe.choose(int(used.sum()), row_bytes, setup.epochs, setup.batch_size)
         self.batches = recipe.order(np.flatnonzero(used), setup.seed)
         shared = setup.network, rows, self.batches, not descent.is_smooth
-        self.objective = objectives.Padded(*shared)
+        self.objective = objectives.Padded(recipe.microbatches, *shared)
         self._optimizer = descent.build(recipe.steps)
         if setup.curvature:
             self.objective = objectives.Centred(recipe.microbatches, *shared)
@@ -61,7 +61,7 @@ class Training:
             packed := packing.plan(can_pack, rows, self.batches, row_bytes)
         ):
             recipe = dataclasses.replace(recipe, microbatches=packed.parts)
-            self.objective = objectives.Packed(packed.lines, packed.lengths, *shared)
+            self.objective = objectives.Packed(packed.lines, packed.lengths, packed.parts, *shared)
         self.recipe = recipe
 
     def run(self, start: PyTree, weights: jax.Array) -> PyTree:

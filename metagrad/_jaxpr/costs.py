@@ -1,8 +1,10 @@
 """Rough costs of a traced function, from which the automatic settings are chosen."""
 
+import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jax import lax
@@ -39,6 +41,38 @@ def is_costly(primitive: Primitive, *avals: Any, **params: Any) -> bool:
         entries = primitive.abstract_eval(*avals, **params)[0].size
         return isinstance(entries, int) and entries <= sum(aval.size for aval in avals)
     return terms >= _COSTLY_TERMS
+
+
+def costliest(jaxpr: Jaxpr, room: float) -> Callable[..., bool] | None:
+    """A policy that stores as much of what `is_costly` as fits the room, the longest sums first."""
+    sizes = collections.Counter[tuple[int, int]]()
+    for equation, repeats in walk(jaxpr):
+        original = original_of(equation)
+        avals = [var.aval for var in original.invars]
+        if is_costly(original.primitive, *avals, **original.params):
+            kind = _kind(original.primitive, avals, original.params)
+            sizes[kind] += repeats * _bytes(equation.outvars[0])
+    chosen = set()
+    for kind in sorted(sizes, reverse=True):
+        if sizes[kind] <= room:
+            room -= sizes[kind]
+            chosen.add(kind)
+    if len(chosen) == len(sizes):
+        return is_costly
+    return _among(frozenset(chosen)) if chosen else None
+
+
+@functools.cache  # a policy is part of a program's identity
+def _among(kinds: frozenset[tuple[int, int]]) -> Callable[..., bool]:
+    def is_among(primitive: Primitive, *avals: Any, **params: Any) -> bool:
+        return is_costly(primitive, *avals, **params) and _kind(primitive, avals, params) in kinds
+
+    return is_among
+
+
+def _kind(primitive: Primitive, avals: Sequence[Any], params: dict[str, Any]) -> tuple[int, int]:
+    entries = primitive.abstract_eval(*avals, **params)[0].size
+    return _terms(primitive, avals, params), entries if isinstance(entries, int) else 0
 
 
 def measure(program: Program) -> Cost:

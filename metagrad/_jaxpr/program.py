@@ -36,7 +36,7 @@ class Code:
     @functools.cached_property
     def sources(self) -> list[int | None]:
         """For each output leaf, the input that it merely hands on, if any."""
-        return [_source(self.jaxpr, position) for position in range(len(self.jaxpr.outvars))]
+        return _sources(self.jaxpr)
 
     def key(self) -> Hashable:
         """Stands for what it computes, by its custom rules as they read at the first call."""
@@ -164,13 +164,12 @@ def _jitted(fn: Callable[..., Any], codes: tuple[Code, ...], name: str, **option
     return jax.jit(own, **options)
 
 
-def _source(jaxpr: Jaxpr, position: int) -> int | None:
-    """The index of the input that an output merely hands on, also through jits and checkpoints."""
-    atom: Any = jaxpr.outvars[position]
-    for equation in reversed(jaxpr.eqns):
-        if any(atom is var for var in equation.outvars) and (inner := called(equation)) is not None:
-            index = _source(opened(inner), equation.outvars.index(atom))
-            if index is None:
-                return None
-            atom = equation.invars[index]
-    return next((index for index, var in enumerate(jaxpr.invars) if var is atom), None)
+def _sources(jaxpr: Jaxpr) -> list[int | None]:
+    """The index of the input that each output hands on, also through jits and checkpoints."""
+    found: dict[int, int | None] = {id(var): index for index, var in enumerate(jaxpr.invars)}
+    for equation in jaxpr.eqns:
+        operands = [found.get(id(atom)) for atom in equation.invars]
+        if any(x is not None for x in operands) and (inner := called(equation)) is not None:
+            pairs = zip(equation.outvars, _sources(opened(inner)), strict=True)
+            found |= {id(var): operands[index] for var, index in pairs if index is not None}
+    return [found.get(id(atom)) for atom in jaxpr.outvars]

@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from metagrad._checks import PyTree
 from metagrad._jaxpr.arrays import Arrays, zeros_of
-from metagrad._jaxpr.costs import is_costly, measure
+from metagrad._jaxpr.costs import costliest, measure
 from metagrad._jaxpr.equations import checkpoint_of, opened
 from metagrad._jaxpr.memory import accelerator_bytes
 from metagrad._jaxpr.program import Code, Program, trace
@@ -75,13 +75,12 @@ def mixed_mode_gradient(loss: Program, params: PyTree, *, stores: bool) -> tuple
 
 
 def _stores_all(loss: Program) -> bool:
-    return not loss.has(Trait.CHECKPOINT) and _fits(loss)
+    return not loss.has(Trait.CHECKPOINT) and measure(loss).costly_bytes <= _room()
 
 
-def _fits(program: Program, repeats: int = 1) -> bool:
+def _room() -> float:
     limit = accelerator_bytes()
-    room = _MOST_PRODUCT_BYTES if limit is None else _PRODUCT_SHARE * limit
-    return repeats * measure(program).costly_bytes <= room
+    return _MOST_PRODUCT_BYTES if limit is None else _PRODUCT_SHARE * limit
 
 
 def _checkpoint_body(stores: bool, equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
@@ -91,8 +90,9 @@ def _checkpoint_body(stores: bool, equation: JaxprEqn, _: Jaxpr) -> Sequence[Jax
     body = equation.params["jaxpr"]
     if any(map(checkpoint_of, body.eqns)):
         return None
-    is_stored = stores and _fits(Program([], Code(opened(body), None)), equation.params["length"])
-    policy = is_costly if is_stored else None
+    policy = (
+        costliest(opened(body), _room() / max(1, equation.params["length"])) if stores else None
+    )
     traced = jax.make_jaxpr(recomputed(jaxpr_as_fun(body), prevent_cse=False, policy=policy))
     return [equation.replace(params=equation.params | {"jaxpr": traced(*body.in_avals)})]
 

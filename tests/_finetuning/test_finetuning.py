@@ -182,3 +182,29 @@ def test_rows_are_packed_only_where_that_changes_nothing(
         monkeypatch.setattr("metagrad._finetuning.packing._LEAST_SAVING", 1)
         is_packed = False
         assert_close(packed(), scores()(), 1e-3, 1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("least_saving", [1, 0.1], ids=["padded", "packed"])
+def test_micro_batches_of_few_scored_tokens_train_as_pytorch_does(
+    least_saving, tmp_path, monkeypatch
+):
+    import torch
+    import transformers
+
+    saved(tmp_path, "Llama", "ForCausalLM")
+    monkeypatch.setattr("metagrad._finetuning.packing._LEAST_SAVING", least_saving)
+    monkeypatch.setattr("metagrad._finetuning.recipe._CPU_PART_BYTES", 1)
+    answers = ["the cat runs a saw cuts the owl " * 3, "a dog", "fox", "a pen cuts", "mop"]
+    texts = data.Texts(messages=[chat("owl", text) for text in answers])
+    options = {"optimizer": "sgd", "rate": 1.0, "warmup": 0, "epochs": 1}
+    job = attribution.Finetuning(tmp_path, texts, **options)
+    assert isinstance(job._training.objective, objectives.Packed) == (least_saving < 1)
+    assert (job.settings["steps"], job.settings["microbatches"] > 1) == (1, True)
+
+    model, rows = transformers.AutoModelForCausalLM.from_pretrained(tmp_path), job.encode(texts)
+    ids, mask = torch.tensor(rows["ids"]).long(), torch.tensor(rows["mask"])
+    torch.nn.functional.cross_entropy(model(ids[:, :-1]).logits[mask], ids[:, 1:][mask]).backward()
+    trained = dict(job.merge(job.train(jnp.ones(5))).named_parameters())
+    for name, x in model.named_parameters():
+        assert_close(trained[name].numpy(force=True), (x - x.grad).numpy(force=True), 1e-4, 1e-6)

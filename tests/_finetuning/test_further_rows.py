@@ -36,7 +36,7 @@ def test_a_score_is_that_of_a_run_with_the_row_at_weight_zero(model, options, ti
     order[1, 8:] = np.arange(16, 20)
     own = job._training.objective
     shared = job._network, job.encode(ROWS + POOL), order, own._counts is not None
-    wider = objectives.Padded(*shared) if model == "language" else objectives.Centred(1, *shared)
+    wider = (objectives.Padded if model == "language" else objectives.Centred)(1, *shared)
     if model == "language":
         wider._counts = wider._counts.at[16:].set(0)
     else:

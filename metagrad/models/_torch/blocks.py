@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from metagrad._jaxpr.stacks import LEAST_ROWS
-from metagrad.models._torch import export, tensors
+from metagrad.models._torch import around, export, tensors
 from metagrad.models._torch.export import Graph
 
 _MOST_KINDS, _MOST_ATTEMPTS, _DEPTH = 4, 8, 3
@@ -88,10 +88,10 @@ def graph_of(module: nn.Module, run: Callable[..., Any], inputs: list[torch.Tens
     first = {id(x): name for name, x in tensors.named_tensors(module).items()}
     for _ in range(_MOST_ATTEMPTS):
         calls: list[_Call] = []
-        graph = None
+        graph, layers = None, [layer for like in lists for layer in like]
         # An error may come of a wrong guess at a layer's results. A real one is raised below.
         with contextlib.suppress(Exception), _marking(lists, kinds, calls):
-            graph = export.graph_of(module, run, inputs) if lists else None
+            graph = around.graph_of(module, layers, run, inputs, calls.clear) if lists else None
         found = []
         for call in calls:
             if (kind := _kind_of(call, kinds)) is None:

@@ -97,6 +97,8 @@ class Deep(nn.Module):
             seen += [block.last] if self.trick == "leaves a value" else []
         if self.trick == "a hook":
             hook.remove()
+        if self.trick == "a weight is read outside":
+            seen.append(sum(weight.square().sum() for weight in self.blocks[2].parameters()))
         return x + sum([*seen, *LOSSES])
 
 
@@ -105,6 +107,7 @@ class Deep(nn.Module):
     [
         ("collects", [6]),
         ("tied", [6]),
+        ("a weight is read outside", [6]),
         ("no_grad", [4]),
         ("a hook", [5]),
         *(

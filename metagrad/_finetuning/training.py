@@ -12,6 +12,7 @@ from metagrad._checks import PyTree
 from metagrad._core.learner.learner import Learner
 from metagrad._core.loop.feeds import each
 from metagrad._core.loop.unroll import unroll
+from metagrad._core.state import State
 from metagrad._finetuning import objectives, packing
 from metagrad._finetuning.recipe import Descent, Recipe
 
@@ -72,9 +73,12 @@ class Training:
             setup.descent.clipped(self._optimizer),
             microbatches=1 if setup.curvature else self.recipe.microbatches,
         )
-        params = unroll(learner.step, learner.init(start), each(self.objective.feed, load))[
-            0
-        ].params
+
+        def step(state: State, batch: PyTree) -> tuple[State, None]:
+            # With micro-batches, the loss's value would cost a forward pass of its own.
+            return learner.step(state, batch)[0], None
+
+        params = unroll(step, learner.init(start), each(self.objective.feed, load))[0].params
         return self.objective.finished(params, weights)
 
     def _is_in_head(self, path: tuple[Any, ...], _: Any) -> bool:

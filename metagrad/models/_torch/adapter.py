@@ -179,7 +179,8 @@ class TorchAdapter:
         graph = None if samples.without_dropout(module) or is_rough else graph
         kinds = list(map(tensors.torch_dtype, wide[len(dtypes) :]))
         full = [x.shape for x in use.types]
-        small = samples.smaller(full, is_tokens=bool(kinds) and not kinds[0].is_floating_point)
+        weights = sum(x.numel() for x in module.parameters())
+        small = samples.smaller(list(zip(names, full, kinds, strict=True)), weights)
         for seed in range(2):  # one input may lie on a kink
             guesses = (
                 inputs

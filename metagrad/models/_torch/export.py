@@ -17,9 +17,10 @@ from metagrad.models._torch import tensors
 # An export drops `detach` and `no_grad`. A slice with this step, of an axis of one entry, marks
 # them. It is a view, so an update in place still reaches the tensor beneath.
 STOP_GRADIENT_STEP = 271_828_183
-# Their usual expansions have a kink or overflow, or store the scores of all pairs.
+# Their usual expansions have a kink or overflow, or store the scores of all pairs. That of `linear`
+# transposes the weight, and a loop over layers would store that copy for its backward pass.
 _KEPT_WHOLE = """
-    adaptive_max_pool2d adaptive_max_pool3d binary_cross_entropy cdist dropout log_sigmoid
+    adaptive_max_pool2d adaptive_max_pool3d binary_cross_entropy cdist dropout linear log_sigmoid
     log_sigmoid_forward logaddexp scaled_dot_product_attention silu sinc softplus std
 """
 _DETACHING = torch.detach, torch.Tensor.detach, torch.Tensor.data.__get__  # type: ignore[attr-defined]

@@ -16,6 +16,12 @@ from jax.scipy import ndimage
 from metagrad.models._torch.elementwise import Table
 
 
+def _linear(x: jax.Array, weight: jax.Array, bias: Any = None) -> jax.Array:
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    y = jnp.tensordot(rows, weight, (1, weight.ndim - 1)).reshape(*x.shape[:-1], *weight.shape[:-1])
+    return y if bias is None else y + jnp.broadcast_to(bias, y.shape)
+
+
 def _addmm(bias: Any, x: Any, y: Any, beta: float = 1, alpha: float = 1) -> jax.Array:
     return x @ y + bias if (beta, alpha) == (1, 1) else alpha * (x @ y) + beta * bias
 
@@ -207,6 +213,7 @@ OPERATIONS: Table = {
     "bmm": jnp.matmul,
     "convolution": _convolution,
     **dict.fromkeys(("grid_sampler_2d", "grid_sampler_3d"), _grid_sample),
+    "linear": _linear,
     "max_pool2d_with_indices": functools.partial(_max_pool, 2),
     "max_pool3d_with_indices": functools.partial(_max_pool, 3),
     "mm": jnp.matmul,

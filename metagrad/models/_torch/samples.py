@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 _KEPT_ENTRIES = 8191  # a prime, so that no two rows of a weight are alike
 _ROWS, _TOKENS, _MOST_TOKENS, _MOST_FLOATS = 4, 16, 256, 2**14
+_MANY_WEIGHTS = 2**26  # with which a further export is quicker than running many tokens
 _DRAWS = "bernoulli", "normal", "rand", "randn", "uniform"
 _MOST_ID = 1000  # for a module without a table
 
@@ -65,10 +66,15 @@ class FixedDraws(TorchFunctionMode):
         return drawn.copy_(fixed) if name.endswith("_") else fixed
 
 
-def smaller(shapes: list[tuple[int, ...]], is_tokens: bool) -> list[tuple[int, ...]]:
-    """With few rows and tokens, if the first input is large. The module may not take them."""
-    first = shapes[0] if shapes else ()
-    if math.prod(first) <= (_MOST_TOKENS if is_tokens else _MOST_FLOATS):
+def smaller(types: list[tuple[str, Any, torch.dtype]], weights: int) -> list[tuple[int, ...]]:
+    """The shapes with few rows and tokens, if they are many. The module may not take those."""
+    shapes = [shape for _, shape, _ in types]
+    if not types:
+        return shapes
+    _, first, dtype = next((x for x in types if "input_ids" in x[0]), types[0])
+    is_tokens = not dtype.is_floating_point
+    most_tokens = _MOST_TOKENS if weights < _MANY_WEIGHTS else 2 * _TOKENS
+    if math.prod(first) <= (most_tokens if is_tokens else _MOST_FLOATS):
         return shapes
 
     def cut(axis: int, size: int) -> int:

@@ -185,3 +185,16 @@ def test_a_profile_has_only_the_phases_of_a_step():
     assert any("gradient" in name for name in names)
     assert any("update" in name for name in names)
     assert not [name for name in names if re.search(r"metagrad|rewritten|jit\(_step", name)]
+
+
+def test_a_tuned_convolution_adds_no_name_to_a_profile():
+    def loss(w, x, ctx):
+        return jnp.sin(jax.lax.conv(x, w, [1, 1], "SAME")).sum()
+
+    def after_two_steps(w, x):
+        learner = mg.Learner(loss, optax.sgd(0.1))
+        return mg.unroll(learner.step, learner.init(w), mg.repeat(x, 2))[0].params.sum()
+
+    lowered = jax.jit(jax.grad(after_two_steps)).lower(np.ones((8, 8, 3, 3)), np.ones((2, 8, 6, 6)))
+    names = set(re.findall(r"jit\((\w+)\)", lowered.as_text(debug_info=True)))
+    assert names <= {"after_two_steps", "step", "unroll"}

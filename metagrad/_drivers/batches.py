@@ -89,7 +89,7 @@ class Streamed:
 
     def __init__(self, feed: Stream, state: PyTree = None, *, is_saved: bool = True) -> None:
         self.repeatable, self._is_hashed = feed.replay, feed.replay and is_saved
-        self._feed, self._iterator = feed, feed.batches()
+        self._iterator = feed.batches()
         self._devices = None if state is None else _committed_devices(state)
         self._example = self._next(0)
         self._first = self._leaves(self._example, 0)

@@ -231,7 +231,8 @@ def as_jit(equation: JaxprEqn, body: Any) -> JaxprEqn:
         name: value[:1] * counts[len(value)] if type(value) is tuple and value else value
         for name, value in _jit_of_one_operand_and_two_results().items()
     }
-    return equation.replace(primitive=primitives.jit_p, params=params | {"jaxpr": body})
+    params |= {"jaxpr": body, "name": ""}  # which a profile would show
+    return equation.replace(primitive=primitives.jit_p, params=params)
 
 
 @functools.cache

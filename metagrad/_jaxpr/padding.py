@@ -178,7 +178,7 @@ def _mixes_by_position(equation: JaxprEqn, twin: JaxprEqn) -> bool:
     elif "window_dimensions" in params:
         along = [axis for axis, width in enumerate(params["window_dimensions"]) if width > 1]
     elif name in _ON_LAST_AXES:
-        along = range(len(equation.invars[0].aval.shape))[-_ON_LAST_AXES[name] :]
+        along = range(getattr(equation.invars[0].aval, "ndim", 0))[-_ON_LAST_AXES[name] :]
     return bool(functools.reduce(set.union, rows).intersection(along))
 
 

@@ -1,8 +1,6 @@
 """One differentiable optimizer step."""
 
 import contextlib
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,26 +10,21 @@ import optax
 from metagrad import optim
 from metagrad._checks import (
     PyTree,
-    describe,
     first_difference,
     require_function,
     strongly_typed,
     whole_number,
 )
 from metagrad._core import collated
-from metagrad._core.learner import descent, gradients, nudges, updates
-from metagrad._core.learner.losses import LossFn, call_loss, zero_if_empty
-from metagrad._core.learner.microbatches import in_parts, in_parts_by_values
+from metagrad._core.learner import by_values, descent, gradients, nudges, updates
+from metagrad._core.learner.calls import Calls, require_real
+from metagrad._core.learner.losses import LossFn
 from metagrad._core.learner.trainable import Trainable, partition_trainable, require_differentiable
-from metagrad._core.state import Context, Info, Loss, State, with_step_key
-from metagrad._debugging import filtered, if_traceable, is_transformed, quietly
+from metagrad._core.state import Context, Info, Loss, State
+from metagrad._debugging import filtered, quietly
 from metagrad._jaxpr.arrays import is_staging, is_stepping
 from metagrad._jaxpr.program import Program, with_numbers_hoisted
-from metagrad._jaxpr.traits import Trait
-from metagrad._rules.exact import trace_as_written
-from metagrad._rules.stepping import differs_from_plain_jax, refuse_rules
 from metagrad._trees import combine
-from metagrad.config import measuring
 
 
 class Learner:
@@ -82,11 +75,10 @@ class Learner:
         require_function(loss, "loss", "Learner(loss, optimizer)")
         if isinstance(mixed_mode, str) and mixed_mode != "auto":
             raise ValueError(f'`mixed_mode` is {mixed_mode!r}. Pass True, False or "auto".')
-        self._loss = loss
         self._optimizer, self._update = optim.safe(optimizer), optim.with_any_arguments(optimizer)
         self._trainable = trainable
         self._options = updates.Options(first_order, mixed_mode)
-        self._microbatches = whole_number(microbatches, "microbatches", least=1)
+        self._loss = Calls(loss, whole_number(microbatches, "microbatches", least=1))
 
     @filtered
     def init(
@@ -132,10 +124,13 @@ class Learner:
         active, frozen = partition_trainable(state.params, self._trainable)
         require_differentiable(active)
         ctx = Context(state.step, state.key, state.model_state, training=True)
-        take = self._step_by_values if is_stepping() else self._step_by_traces
-        active, opt_state, step, result = take(
-            ctx, batch, frozen, active, state.opt_state, optimizer_args
-        )
+        given, found = (ctx, batch, frozen, active, state.opt_state, optimizer_args), None
+        if is_stepping():
+            found = by_values.step(self._loss, self._update, self._options.first_order, *given)
+        if found is None:
+            with quietly() if is_stepping() else contextlib.nullcontext():
+                found = self._step_by_traces(*given)
+        active, opt_state, step, result = found
         # Frozen leaves stay the very same objects, so `unroll` sees that they need no checkpoint.
         state = state.replace(
             params=combine(active, frozen),
@@ -153,12 +148,12 @@ class Learner:
         ctx = Context(state.step, state.key, state.model_state, training=False)
         given, manner = (ctx, batch, None, state.params), contextlib.nullcontext
         if is_stepping():
-            result = self._loss_by_values(*given)
-            if not self._needs_traces(result, *given):
+            result = self._loss.by_values(*given)
+            if not by_values.needs_traces(self._loss, result, *given):
                 return Info(result.value, result.aux)
             manner = quietly  # type: ignore[assignment]
         with manner():
-            loss = _reusable(self._trace_loss(*given))
+            loss = _reusable(self._loss.traced(*given))
         return updates.Problem(loss, *given, self._options).measure()
 
     def _step_by_traces(
@@ -171,84 +166,15 @@ class Learner:
         gates: Any,
     ) -> tuple[PyTree, PyTree, jax.Array, Loss]:
         loss, own = gradients.traced_per_device(
-            lambda active: self._trace_loss(ctx, batch, frozen, active), active
+            lambda active: self._loss.traced(ctx, batch, frozen, active), active
         )
-        _require_real(loss.outputs.value)
+        require_real(loss.outputs.value)
         problem = updates.Problem(_reusable(loss), ctx, batch, frozen, own, self._options)
         nudge = nudges.asked_for(active, frozen, ctx)
         value_fn = problem.value if nudge is None else _refuse_line_search
         given = active, before, own, loss.outputs.value
         update = descent.checked(descent.traced(self._update, value_fn, gates, *given), gates)
         return problem.step(_reusable(update), active, before, nudge)
-
-    def _step_by_values(
-        self,
-        ctx: Context,
-        batch: PyTree,
-        frozen: PyTree,
-        active: PyTree,
-        before: PyTree,
-        gates: Any,
-    ) -> tuple[PyTree, PyTree, jax.Array, Loss]:
-        """The same step by `jax.grad` of the user's own code, which so sees real values."""
-        held = jax.lax.stop_gradient if self._options.first_order else lambda tree: tree
-
-        def loss(active: PyTree, frozen: PyTree) -> tuple[jax.Array, Loss]:
-            result = self._loss_by_values(ctx, batch, frozen, active)
-            _require_real(result.value)
-            return result.value, result
-
-        grads, result = jax.grad(loss, has_aux=True)(*held((active, frozen)))
-        value = result.value
-        given = active, before, grads, value
-
-        def value_fn(active: PyTree) -> jax.Array:
-            with quietly():
-                return loss(active, held(frozen))[0]
-
-        update = if_traceable(lambda: descent.traced(self._update, value_fn, gates, *given))
-        shown = given if update is None else jax.lax.stop_gradient(given)
-        following = descent.applied(self._update, value_fn, gates, *shown)
-        with quietly():
-            if self._options.first_order and is_transformed((active, frozen)):
-                result = jax.vjp(loss, active, frozen, has_aux=True)[2]  # with all its derivatives
-            may_skip = update is not None and update.has(Trait.FINITENESS_TEST)
-            if self._needs_traces(result, ctx, batch, frozen, active, may_skip=may_skip):
-                return self._step_by_traces(ctx, batch, frozen, active, before, gates)
-        if update is not None:  # whose derivative is safe
-            following = optim.made_safe(descent.checked(update, gates), before)(*given)
-        return following[0], following[1], ctx.step + 1, result
-
-    def _needs_traces(self, result: Loss, *args: PyTree, may_skip: bool = False) -> bool:
-        """Whether the meta-gradient needs rules of ours that only a trace can have."""
-        if not is_transformed(result):
-            return False
-        if (loss := if_traceable(lambda: self._trace_loss(*args))) is None:
-            constants = jax.lax.stop_gradient(args)
-            refuse_rules(lambda: self._loss_by_values(*constants), differs_from_plain_jax)
-        return loss is not None and (may_skip or differs_from_plain_jax(loss))
-
-    def _loss_by_values(self, ctx: Context, batch: PyTree, frozen: PyTree, active: PyTree) -> Loss:
-        ctx = with_step_key(ctx)
-        on_batch = self._on_batch(frozen, active)
-        with measuring(not ctx.training):
-            return in_parts_by_values(
-                on_batch, jax.tree.map(jnp.asarray, batch), ctx, self._microbatches
-            )
-
-    def _on_batch(self, frozen: PyTree, active: PyTree) -> Callable[[PyTree, Context], Loss]:
-        params = active if frozen is None else combine(active, frozen)
-        return functools.partial(call_loss, self._loss, params)
-
-    def _trace_loss(self, *args: PyTree) -> Program:
-        def loss(ctx: Context, batch: PyTree, frozen: PyTree, active: PyTree) -> Loss:
-            if self._microbatches == 1:
-                return self._on_batch(frozen, active)(batch, ctx)
-            return in_parts(self._on_batch(frozen, active), batch, ctx, self._microbatches)
-
-        with measuring(not args[0].training):
-            program = trace_as_written(loss, *args)
-        return zero_if_empty(program) if self._microbatches == 1 else program
 
 
 def _refuse_line_search(*_: Any, **__: Any) -> None:
@@ -296,12 +222,4 @@ def _require_state(state: object) -> None:
         raise TypeError(
             f"`state` is a {type(state).__name__}, but it must be a `State`. Make one with "
             "`learner.init(params)`; `step` and `unroll` return it first in a pair."
-        )
-
-
-def _require_real(value: Any) -> None:
-    if not jnp.issubdtype(value.dtype, jnp.floating):
-        raise TypeError(
-            f"The loss returned {describe(value)}, which cannot be minimised. Return a real "
-            "floating-point scalar, and counts such as accuracy as `Loss(value, aux=...)`."
         )

@@ -113,6 +113,9 @@ def planted(args: argparse.Namespace) -> None:
     for name, found in {"metagrad": np.asarray(scores), "BM25": by_words}.items():
         places = [1 + int((own < own[row]).sum()) for row, own in enumerate(found)]
         print(f"{name}: first for {places.count(1)} of {len(places)}, at the places {places}.")
+    for row, own in enumerate(np.asarray(scores)):
+        if (first := int(own.argmin())) != row:
+            print(f"For {row}, {own[first]:.3g} beat {own[row]:.3g}: {texts.text[first]!r}")
 
 
 def passages(path: Path, count: int, seed: int) -> mg.data.Texts:

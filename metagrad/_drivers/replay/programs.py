@@ -7,6 +7,7 @@ A cotangent is a dict by position in that list, with a row per measurement.
 
 import functools
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -102,22 +103,34 @@ class Programs:
         self.group = size
         seed = functools.partial(_seed.lower, tuple(self.live), self._queries is None)
         state = self.shared, self.carry_types
-        self._seed = seed(self.pieces.measure, *state, self._picks(0)).compile()
-        self.value_type, self.cotangent_types = jax.tree.map(_type_of, self._seed.out_info)
-        compiled = [self._seed]
-        if has_steps:
-            leaves = [*self.shared, *self.carry_types, *jax.tree.leaves(x)]
-            among = [i for i in self.live if i < len(self.shared)]
-            self._tables = tables_of(self.pieces.step, leaves, among)
-            dense, of_tables = parts = self._parts(self.cotangent_types)
-            options: Any = {"keep_unused": True, "out_shardings": _shardings(parts)}
-            jitted = jax.jit(retreat, static_argnums=0, donate_argnums=(7, 8), **options)
-            given = self.pieces.step, state, x, self.kept_types[:-1], dense, self._filled(0)
-            self._retreat = jitted.lower(shares, *given, dense, of_tables).compile()
-            compiled.append(self._retreat)
+        lowered, compiled = seed(self.pieces.measure, *state, self._picks(0)), []
+        with ThreadPoolExecutor(1) as meanwhile:  # tracing leaves the other cores idle
+            pending = meanwhile.submit(lowered.compile)
+            if len(self._everywhere.device_set) > 1:  # only the compiler knows how results lie
+                types = jax.tree.map(_type_of, pending.result().out_info)
+            else:
+                here = functools.partial(jax.ShapeDtypeStruct, sharding=self._everywhere)
+                types = jax.tree.map(lambda x: here(x.shape, x.dtype), lowered.out_info)
+            self.value_type, self.cotangent_types = types
+            if has_steps:
+                self._compile_retreat(x, shares)
+                compiled.append(self._retreat)
+            self._seed = pending.result()
+        compiled.append(self._seed)
         memories = [program.memory_analysis() for program in compiled]
         temporary = max((memory.temp_size_in_bytes for memory in memories if memory), default=0)
         return temporary + 2 * size * self.cotangent_bytes()
+
+    def _compile_retreat(self, x: PyTree, shares: bool) -> None:
+        state = self.shared, self.carry_types
+        leaves = [*self.shared, *self.carry_types, *jax.tree.leaves(x)]
+        among = [i for i in self.live if i < len(self.shared)]
+        self._tables = tables_of(self.pieces.step, leaves, among)
+        dense, of_tables = parts = self._parts(self.cotangent_types)
+        options: Any = {"keep_unused": True, "out_shardings": _shardings(parts)}
+        jitted = jax.jit(retreat, static_argnums=0, donate_argnums=(7, 8), **options)
+        given = self.pieces.step, state, x, self.kept_types[:-1], dense, self._filled(0)
+        self._retreat = jitted.lower(shares, *given, dense, of_tables).compile()
 
     @property
     def state_bytes(self) -> int:

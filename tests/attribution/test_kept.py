@@ -108,7 +108,7 @@ def test_a_run_in_doubt_is_scored_again(tmp_path, work):
 
 
 @pytest.mark.parametrize("then", [[10, 11], [12, 10]])
-def test_it_goes_on_after_a_kill_with_the_same_or_other_queries(then, tmp_path, monkeypatch):
+def test_it_goes_on_after_a_kill_with_the_same_or_other_queries(then, tmp_path, work, monkeypatch):
     calls, retreat = iter(range(7)), Programs.retreat
     monkeypatch.setattr("metagrad._drivers.replay.run._next_save", lambda _: 0)
     with monkeypatch.context() as patch:
@@ -120,6 +120,9 @@ def test_it_goes_on_after_a_kill_with_the_same_or_other_queries(then, tmp_path, 
         with pytest.raises(ZeroDivisionError):
             ask(tmp_path, [10, 11], group=1)
     ask(tmp_path, then)
+    work()
+    ask(tmp_path, [13])
+    assert work() == (0, 1)  # every state is still there
 
 
 def test_influence_and_check_take_a_stream(tmp_path):

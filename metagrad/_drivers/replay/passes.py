@@ -5,6 +5,7 @@ of measurements passes through states `steps`, ..., 0. What to do next follows f
 and how far each group is, which makes every moment one to resume from.
 """
 
+import bisect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -118,15 +119,17 @@ class Passes:
 
     def put_down(self) -> None:
         """Put all that is only on the device on the shelf too."""
-        if self._hand is not None and self._hand[0] not in (0, self.latest, *self.stored[-1:]):
+        if self._hand is not None and self._hand[0] not in (0, self.latest, *self.stored):
             self._shelf.put(_latest(self._hand[0]), self._hand[1])
             self.latest = self._hand[0]
         self._park()
 
     def _advance_to(self, target: int) -> Iterator[None]:
-        while self.stored and self.stored[-1] > target:
+        # A kept run needs later states for its next measurements, and drops them only for room.
+        keeps_all = self.on_trained is not None and self.slots >= self._rows.steps - 1
+        while not keeps_all and self.stored and self.stored[-1] > target:
             self._shelf.drop(_state(self.stored.pop()))
-        step = stop = self.stored[-1] if self.stored else 0
+        step = stop = max((x for x in self.stored if x <= target), default=0)
         stops: list[int] = []
         while stop < target:
             free = max(0, self.slots - len(self.stored) - len(stops))
@@ -142,7 +145,7 @@ class Passes:
             # The device is busy with that while the host writes and reads.
             if step in to_store:
                 self._shelf.put(_state(step), self._hand[1])
-                self.stored.append(step)
+                bisect.insort(self.stored, step)
             self._read_through(step + 1)
             self._compare(step + 1, following, digest)
             if self.traces_faults:

@@ -50,7 +50,7 @@ def attribute(
 
     each = job.encode(asked, to_max_length=is_kept)
     measure, question = (losses, None) if mean else (job.loss, each)
-    first, further = (4, 1.3) if job.settings["lora"] else (5.5, 2.3)
+    first, further = (3.5, 1.3) if job.settings["lora"] else (5.5, 2.3)
     pretrained.expect(job, first + further * (count - 1) + (check + 1 if check else 2))
     with pretrained.blaming_the_rate():
         if is_kept:

@@ -18,13 +18,14 @@ from metagrad._cpu.convolution import tuned_convolution
 from metagrad._cpu.cores import is_on_cores
 from metagrad._cpu.cores import mesh_of_cores as mesh_of_cores
 from metagrad._cpu.early_pools import with_early_pools
-from metagrad._cpu.flat_products import tuned_product
+from metagrad._cpu.flat_products import tuned_product, with_flat_products
 from metagrad._cpu.loops import ON_CPU, Room
 from metagrad._cpu.low_rank import with_low_rank_steps
 from metagrad._cpu.pooling import tuned_max_pool
+from metagrad._cpu.thin_products import with_thin_products_stacked
 from metagrad._jaxpr.equations import as_jit, checkpoint_of
 from metagrad._jaxpr.primitives import policies_see_stand_ins
-from metagrad._jaxpr.program import Program
+from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.rewrite import Rewriter, is_call_or_control_flow
 from metagrad._jaxpr.traits import Trait, is_platform_choice
 from metagrad.config import is_tuning
@@ -76,6 +77,20 @@ def tuned_tasks(
     return lax.platform_dependent(
         cpu=lambda: run(_with_stand_ins(on_cpu), form), default=lambda: run(elsewhere, None)
     )
+
+
+def tuned_map(program: Program, rows: PyTree, size: int) -> PyTree:
+    """`program` on each row, `size` at a time under `vmap`. The result is not differentiated."""
+
+    def run(program: Program) -> PyTree:
+        return lax.map(lambda row: program(row), rows, batch_size=size)
+
+    def on_cpu() -> PyTree:
+        return with_flat_products(trace(lambda: run(with_thin_products_stacked(program))))()
+
+    if not is_tuning():
+        return run(program)
+    return lax.platform_dependent(cpu=on_cpu, default=lambda: run(program))
 
 
 def _forms(program: Program) -> tuple[Program, Program]:

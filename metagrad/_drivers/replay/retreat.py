@@ -8,16 +8,18 @@ import jax
 from jax import lax
 
 from metagrad._checks import PyTree
-from metagrad._cpu.tuning import tuned
-from metagrad._jaxpr.arrays import Arrays, row_at, zeros_of
+from metagrad._cpu.tuning import tuned, tuned_map
+from metagrad._jaxpr.arrays import Arrays, is_sharded, row_at, row_shapes, zeros_of
 from metagrad._jaxpr.costs import is_long_sum
 from metagrad._jaxpr.lookups import with_lookups
 from metagrad._jaxpr.program import Program, trace
 from metagrad._jaxpr.recompute import recomputed
 from metagrad._jaxpr.slopes import Sparse, near
-from metagrad._jaxpr.traits import Trait
+from metagrad._jaxpr.traits import Change, Trait
 from metagrad._rules.kept import given_kept
 from metagrad._rules.mixed_mode import for_many_cotangents
+
+_SIDE_BY_SIDE = 4  # measurements, each with its own activations; more would share little more
 
 
 def retreat(
@@ -61,8 +63,13 @@ def retreat(
         if len(rows[0]) > 1 and not step.has(Trait.CHECKPOINT):
             policy = functools.partial(_is_worth_keeping, frozenset(leaf.size for leaf in carry))
             forward = recomputed(forward, prevent_cse=False, policy=policy)
-        with for_many_cotangents(shares_products):
+        is_mapped = shares_products and _may_go_side_by_side(step, shared, carry)
+        with for_many_cotangents(shares_products and not is_mapped):
             _, pullback = jax.vjp(forward, {i: leaves[i] for i in cotangent}, nudges)
+        if is_mapped:
+            turns = -(-len(rows[0]) // _SIDE_BY_SIDE)
+            one = trace(pullback, row_shapes(cotangent))
+            return tuned_map(one, cotangent, -(-len(rows[0]) // turns))
         blanks = [lax.broadcast(nudge, (len(rows[0]),)) for nudge in nudges]
         return _map_into((spare, blanks), pullback, cotangent, filled)
 
@@ -70,6 +77,13 @@ def retreat(
     for lookup, part in zip(lookups, of_lookups, strict=True):
         of_tables[lookup.position] = jax.vmap(lookup.add)(of_tables[lookup.position], part)
     return cotangent, of_tables
+
+
+def _may_go_side_by_side(step: Program, shared: Arrays, carry: Arrays) -> bool:
+    """`vmap` shares even what a checkpoint computes again. It suits adapters on a frozen base."""
+    own, frozen = (sum(leaf.size for leaf in part) for part in (carry, shared))
+    is_plain = step.allows(Change.MIX_MODES) and not any(map(is_sharded, [*shared, *carry]))
+    return _SIDE_BY_SIDE * own <= frozen and is_plain and not step.has(Trait.MESH)
 
 
 def _is_worth_keeping(sizes: frozenset[int], primitive: Any, /, *avals: Any, **params: Any) -> bool:

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import metagrad as mg
-from metagrad._drivers.replay import budget
+from metagrad._drivers.replay import budget, retreat
 from metagrad._drivers.replay.programs import Programs
 from metagrad._store import records
 from tests._drivers.replay.problems import (
@@ -227,3 +227,36 @@ def test_a_bad_argument_is_named(options, message):
 def test_a_transformation_is_refused(transform):
     with pytest.raises(TypeError, match="driven from the host"):
         transform(lambda rate: mg.replay(decay, rate, mg.repeat(None, 2), jnp.sum)[0])(0.5)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize(("microbatches", "group"), [(1, 2), (2, 5)])
+def test_adapters_on_a_frozen_base_go_back_side_by_side(microbatches, group, monkeypatch):
+    rng = np.random.default_rng(0)
+    base, x = rng.normal(size=(3, 32, 32)) / 6, rng.normal(size=(21, 32))
+    start = {"down": rng.normal(size=(3, 32, 1)) / 6, "up": rng.normal(size=(3, 1, 32)) / 6}
+
+    def errors(params, x):
+        def layer(x, weights):
+            return jnp.tanh(x @ weights[0] + x @ weights[1]["down"] @ weights[1]["up"]), None
+
+        return jax.lax.scan(layer, x, (base, params))[0].mean(1) ** 2
+
+    def make(weights):
+        def loss(params, rows, ctx):
+            return (weights[rows] * errors(params, jnp.asarray(x)[rows])).mean()
+
+        learner = mg.Learner(loss, optax.sgd(1.0), mixed_mode=True, microbatches=microbatches)
+        return learner.step, learner.init(start)
+
+    sizes, tuned_map = [], retreat.tuned_map
+    monkeypatch.setattr(
+        retreat, "tuned_map", lambda *args: sizes.append(args[2]) or tuned_map(*args)
+    )
+    feed, ones = mg.each(np.arange(16).reshape(2, 8)), jnp.ones(16)
+    options = {"queries": x[16:], "group": group, "progress": False}
+    _, found = mg.replay(make, ones, feed, lambda s, x: errors(s.params, x[None])[0], **options)
+    assert sizes == [min(group, 3)]
+    whole = jax.jit(lambda w: errors(mg.unroll(*make(w), feed)[0].params, x[16:]))
+    direction = random_like(ones, 0)
+    assert_close(found @ direction, finite_difference(whole, ones, direction), 1e-6)

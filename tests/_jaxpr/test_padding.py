@@ -36,6 +36,7 @@ centred.defjvp(lambda xs, ts: (centred(*xs), centred(*ts)))
         lambda x: lax.map(jnp.sort, x) + x[jnp.arange(len(x)), x.argmax(1)][:, None],
     ],
 )
+@pytest.mark.costly
 def test_values_and_gradients_are_those_of_the_real_rows(fn):
     def result(run):
         return jax.jit(jax.value_and_grad(lambda x: jnp.sin(run(x)[:4]).sum()))(ROWS)

@@ -197,4 +197,4 @@ def test_a_tuned_convolution_adds_no_name_to_a_profile():
 
     lowered = jax.jit(jax.grad(after_two_steps)).lower(np.ones((8, 8, 3, 3)), np.ones((2, 8, 6, 6)))
     names = set(re.findall(r"jit\((\w+)\)", lowered.as_text(debug_info=True)))
-    assert names <= {"after_two_steps", "step", "unroll"}
+    assert names <= {"after_two_steps", "step", "unroll", "apply_updates"}  # the last is optax's

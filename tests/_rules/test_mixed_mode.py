@@ -2,6 +2,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -124,3 +125,32 @@ def test_a_deep_scanned_model_needs_far_less_memory(wrap):
         return temp_bytes(jax.grad(run), jnp.ones((24, 16, 64)), jnp.ones((1024, 16)))
 
     assert memory(True) < memory(False) / 3
+
+
+@pytest.mark.costly
+def test_products_are_stored_as_far_as_they_fit(monkeypatch):
+    rng = np.random.default_rng(0)
+    layers = rng.normal(size=(8, 256, 128)) / 16, rng.normal(size=(8, 128, 256)) / 16
+    x = rng.normal(size=(64, 256))
+
+    def loss(params, x, ctx):
+        def layer(x, weights):
+            return jnp.tanh(jnp.tanh(x @ weights[0]) @ weights[1]), None
+
+        return jnp.square(jax.lax.scan(layer, x, params)[0]).mean()
+
+    def slope_and_products(room):
+        def after_a_step(x):
+            # A loss with another number in it is not found among earlier compilations.
+            learner = mg.Learner(lambda *args: loss(*args) + room, optax.sgd(1.0))
+            return learner.step(learner.init(layers), x)[0].params[0].sum()
+
+        monkeypatch.setattr("metagrad._rules.mixed_mode._MOST_PRODUCT_BYTES", room)
+        monkeypatch.setattr("metagrad._core.learner.gradients._MIXED_MODE_BYTES", 0)
+        lowered = jax.jit(jax.grad(after_a_step)).lower(x)
+        return lowered.compile()(x), lowered.as_text().count("dot_general")
+
+    (first, none), (second, some), (third, every) = map(slope_and_products, (0, 2**21, 2**30))
+    assert none > some > every
+    assert_close(second, first)
+    assert_close(third, first)

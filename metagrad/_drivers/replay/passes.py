@@ -235,8 +235,6 @@ class Passes:
     def _finish(self) -> None:
         assert self._active is not None
         (group, values, cotangent), self._active = self._active, None
-        if isinstance(self._shelf, OnDisk):
-            return_freed_memory()  # of the steps back, before more is compiled
         leaves = list(map(on_host, self._programs.finish(cotangent)))
         self._require_finite(leaves, "the derivative of `make` gave such a value")
         gradient = [np.broadcast_to(leaf, (len(values), *leaf.shape[1:])) for leaf in leaves]

@@ -4,6 +4,7 @@ JAX folds that axis into a product's columns. XLA then transposes the wide array
 loops that take longer than all the products.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.extend.core import Jaxpr, JaxprEqn
 
+from metagrad._cpu import product_kernels
 from metagrad._jaxpr.equations import calling
 from metagrad._jaxpr.primitives import original_of
 from metagrad._jaxpr.rewrite import Rewriter
@@ -27,9 +29,7 @@ def _stacking(equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
     if _THIN * min(left.size, right.size) > max(left.size, right.size, result.size):
         return None
     sums_last_axis = product.params["dimension_numbers"][0][0] == (left.ndim - 1,)
-
-    def native(*operands: jax.Array) -> jax.Array:
-        return lax.dot_general_p.bind(*operands, **product.params)
+    native = functools.partial(product_kernels.native, **product.params)
 
     def mapped(count: int, is_mapped: list[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
         shared = (left, right)[is_mapped[0]]

@@ -8,6 +8,7 @@ import numpy as np
 
 from metagrad._checks import PyTree, describe, leading_length
 from metagrad._debugging import is_transformed
+from metagrad._jaxpr.arrays import is_stepping
 from metagrad._jaxpr.padding import on_first_rows
 from metagrad.data import Mask
 
@@ -15,7 +16,7 @@ from metagrad.data import Mask
 def unpacked(examples: PyTree) -> tuple[PyTree, PyTree, Mask | None]:
     """As `real_first`. Under `jax.disable_jit`, the user's code gets no padding at all."""
     x, y, mask = real_first(examples)
-    if mask is None or not jax.config.values["jax_disable_jit"] or is_transformed(mask.rows):
+    if mask is None or not is_stepping() or is_transformed(mask.rows):
         return x, y, mask
     count = max(1, int(mask.rows.sum()))
     x, y, rows = jax.tree.map(lambda leaf: leaf[:count], (x, y, mask.rows))

@@ -60,18 +60,9 @@ class Kind:
                     "A segment's `Loss` has only a value and `aux`. Keep any state in `inner`."
                 )
             require_arrays(loss.aux, "aux")
-            loss = loss.replace(aux=jax.tree.map(jnp.asarray, loss.aux))
-        return following, with_value(loss, real_scalar(value_of(loss), "segment"))
-
-
-def value_of(result: Any) -> Any:
-    """The number to minimise."""
-    return result.value if isinstance(result, Loss) else result
-
-
-def with_value(result: Any, value: jax.Array) -> Result:
-    """`value`, in the form of `result`."""
-    return result.replace(value=value) if isinstance(result, Loss) else value
+            value, aux = real_scalar(loss.value, "segment"), jax.tree.map(jnp.asarray, loss.aux)
+            return following, loss.replace(value=value, aux=aux)
+        return following, real_scalar(loss, "segment")
 
 
 def mean_of(results: Result) -> Result:

@@ -44,7 +44,7 @@ def traced_per_device(
     value = jax.tree.leaves(loss.outputs)[0]
     own = jax.tree.map(lambda leaf: varying_like(leaf, value), params)
     is_same = all(map(operator.is_, jax.tree.leaves(own), jax.tree.leaves(params)))
-    return (loss if is_same else trace_at(own)), own
+    return (loss, params) if is_same else (trace_at(own), own)
 
 
 def choose(loss: Program, first_order: bool, mixed_mode: MixedMode, may_skip: bool) -> Gradient:

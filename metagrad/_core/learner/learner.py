@@ -174,7 +174,8 @@ class Learner:
         value_fn = problem.value if nudge is None else _refuse_line_search
         given = active, before, own, loss.outputs.value
         update = descent.checked(descent.traced(self._update, value_fn, gates, *given), gates)
-        return problem.step(_reusable(update), active, before, nudge)
+        # Given twice, a leaf's cotangents would add up in an order that XLA cannot fuse.
+        return problem.step(_reusable(update), None if own is active else active, before, nudge)
 
 
 def _refuse_line_search(*_: Any, **__: Any) -> None:

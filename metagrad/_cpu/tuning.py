@@ -8,6 +8,7 @@ stand-in that picks its form then. A change of structure is traced in both forms
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+import jax
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn
 
@@ -33,6 +34,9 @@ from metagrad.config import is_tuning
 Result = TypeVar("Result")
 Setting = TypeVar("Setting")
 
+# For a caller that compiles for devices at hand: their platform, whose form alone is then traced.
+compiling_for = jax.make_user_context(None)
+
 
 def tuned(run: Callable[[Program], Result], program: Program) -> Result:
     """`run(program)`, with `program` in the form that suits the platform."""
@@ -46,11 +50,9 @@ def tuned_with(
     if not is_tuning():
         return run(program, other)
     on_cpu, elsewhere = _forms(program)
-    if is_on_cores() or (on_cpu is elsewhere and for_cpu == other):
+    if on_cpu is elsewhere and for_cpu == other:
         return run(_with_stand_ins(on_cpu), for_cpu)
-    return lax.platform_dependent(
-        cpu=lambda: run(_with_stand_ins(on_cpu), for_cpu), default=lambda: run(elsewhere, other)
-    )
+    return _either(lambda: run(_with_stand_ins(on_cpu), for_cpu), lambda: run(elsewhere, other))
 
 
 def rooms() -> tuple[Room, Room]:
@@ -72,11 +74,9 @@ def tuned_tasks(
         on_cpu, form = factored, tasks.Form()
     else:
         form = tasks.choose(on_cpu, count)
-    if is_on_cores() or (on_cpu is elsewhere and form.size is None):
+    if on_cpu is elsewhere and form.size is None:
         return run(_with_stand_ins(on_cpu), form)
-    return lax.platform_dependent(
-        cpu=lambda: run(_with_stand_ins(on_cpu), form), default=lambda: run(elsewhere, None)
-    )
+    return _either(lambda: run(_with_stand_ins(on_cpu), form), lambda: run(elsewhere, None))
 
 
 def tuned_map(program: Program, rows: PyTree, size: int) -> PyTree:
@@ -88,9 +88,15 @@ def tuned_map(program: Program, rows: PyTree, size: int) -> PyTree:
     def on_cpu() -> PyTree:
         return with_flat_products(trace(lambda: run(with_thin_products_stacked(program))))()
 
-    if not is_tuning():
-        return run(program)
-    return lax.platform_dependent(cpu=on_cpu, default=lambda: run(program))
+    return _either(on_cpu, lambda: run(program)) if is_tuning() else run(program)
+
+
+def _either(on_cpu: Callable[[], Result], elsewhere: Callable[[], Result]) -> Result:
+    if is_on_cores() or compiling_for.value == "cpu":
+        return on_cpu()
+    if compiling_for.value:
+        return elsewhere()
+    return lax.platform_dependent(cpu=on_cpu, default=elsewhere)
 
 
 def _forms(program: Program) -> tuple[Program, Program]:

@@ -16,6 +16,10 @@ from metagrad._jaxpr.program import Program
 
 _COSTLY_TERMS = 32  # of a sum
 _COSTLY_TERMS_OF_LARGE = 128  # for a product larger than its factors, as a kernel's gradient is
+_SLIGHT = frozenset(
+    {"add", "add_any", "sub", "mul", "neg", "integer_pow", "square", "max", "select_n"}
+    | {"broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "slice", "split"}
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,11 @@ def is_costly(primitive: Primitive, *avals: Any, **params: Any) -> bool:
         entries = primitive.abstract_eval(*avals, **params)[0].size
         return isinstance(entries, int) and entries <= sum(aval.size for aval in avals)
     return terms >= _COSTLY_TERMS
+
+
+def is_more_than_a_sum(primitive: Primitive, *avals: Any, **params: Any) -> bool:
+    """A policy that stores all but what takes less time to redo than a loop takes to store it."""
+    return primitive.name not in _SLIGHT
 
 
 def costliest(jaxpr: Jaxpr, room: float) -> Callable[..., bool] | None:

@@ -7,7 +7,7 @@ the other way round, which needs a symmetric Hessian and so is wrong for a surro
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from metagrad._checks import PyTree
 from metagrad._jaxpr.arrays import Arrays, zeros_of
-from metagrad._jaxpr.costs import costliest, measure
+from metagrad._jaxpr.costs import costliest, is_more_than_a_sum, measure
 from metagrad._jaxpr.equations import checkpoint_of, opened
 from metagrad._jaxpr.memory import accelerator_bytes
 from metagrad._jaxpr.program import Code, Program, trace
@@ -83,19 +83,22 @@ def _room() -> float:
     return _MOST_PRODUCT_BYTES if limit is None else _PRODUCT_SHARE * limit
 
 
-def _checkpoint_body(stores: bool, equation: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
-    """Make a scanned model store little of each layer, unless its author has seen to that."""
-    if equation.primitive is not primitives.scan_p or equation.effects:
-        return None
-    body = equation.params["jaxpr"]
-    if any(map(checkpoint_of, body.eqns)):
-        return None
-    policy = (
-        costliest(opened(body), _room() / max(1, equation.params["length"])) if stores else None
-    )
-    traced = jax.make_jaxpr(recomputed(jaxpr_as_fun(body), prevent_cse=False, policy=policy))
-    return [equation.replace(params=equation.params | {"jaxpr": traced(*body.in_avals)})]
+def _checkpointing(policy_for: Callable[[JaxprEqn], Any]) -> Rewriter:
+    """Make a scanned model store less of each layer, unless its author has seen to that."""
+
+    def rule(scan: JaxprEqn, _: Jaxpr) -> Sequence[JaxprEqn] | None:
+        if scan.primitive is not primitives.scan_p or scan.effects:
+            return None
+        if any(map(checkpoint_of, (body := scan.params["jaxpr"]).eqns)):
+            return None
+        again = recomputed(jaxpr_as_fun(body), prevent_cse=False, policy=policy_for(scan))
+        return [scan.replace(params=scan.params | {"jaxpr": jax.make_jaxpr(again)(*body.in_avals)})]
+
+    return Rewriter(rule)
 
 
-with_checkpointed_scans = Rewriter(functools.partial(_checkpoint_body, False))
-with_products_stored = Rewriter(functools.partial(_checkpoint_body, True))
+with_checkpointed_scans = _checkpointing(lambda scan: None)
+with_products_stored = _checkpointing(
+    lambda scan: costliest(opened(scan.params["jaxpr"]), _room() / max(1, scan.params["length"]))
+)
+with_sums_recomputed = _checkpointing(lambda scan: is_more_than_a_sum)

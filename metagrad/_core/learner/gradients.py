@@ -21,6 +21,7 @@ from metagrad._rules.mixed_mode import (
     mixed_mode_gradient,
     with_checkpointed_scans,
     with_products_stored,
+    with_sums_recomputed,
 )
 from metagrad._rules.skipped import with_zeros_kept
 from metagrad.config import is_outlining
@@ -52,6 +53,8 @@ def choose(loss: Program, first_order: bool, mixed_mode: MixedMode, may_skip: bo
     gradient: Gradient = outline if is_outlining() else plain
     if not may_skip and mixes_modes(loss, mixed_mode):
         gradient = functools.partial(mixed, stores=mixed_mode == "auto")
+    elif gradient is plain and mixed_mode == "auto" and loss.allows(Change.MIX_MODES_UNASKED):
+        gradient = lean
     if first_order:
         gradient = functools.partial(at_constant_parameters, gradient)
     if may_skip:
@@ -96,6 +99,11 @@ def plain(loss: Program, frozen: PyTree, active: PyTree) -> tuple[Loss, PyTree]:
         return run(active)
     # A backward rule brings in code that was not in the loss.
     return obstacles.explained(trace_exact(run, active), active)
+
+
+def lean(loss: Program, frozen: PyTree, active: PyTree) -> tuple[Loss, PyTree]:
+    """The same, where a loop in the loss does not store its simplest arithmetic."""
+    return plain(with_sums_recomputed(loss) if loss.has(Trait.SCAN) else loss, frozen, active)
 
 
 def mixed(loss: Program, frozen: PyTree, active: PyTree, *, stores: bool) -> tuple[Loss, PyTree]:

@@ -72,8 +72,7 @@ def choose_slots(
         )
         room = int(_DISK_SHARE * free)
     else:
-        is_shared = next(iter(programs.value_type.sharding.device_set)).platform == "cpu"
-        free = free_memory() - working * is_shared
+        free = free_memory() - working * (programs.device.platform == "cpu")
         room = int(_MEMORY_SHARE * free)
     free, room = _agreed(shelf.hosts, free), _agreed(shelf.hosts, room)
     fitting = every if needed(every) <= room else (room - needed(0)) // state

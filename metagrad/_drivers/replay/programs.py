@@ -16,7 +16,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from metagrad._checks import PyTree
-from metagrad._cpu.tuning import tuned
+from metagrad._cpu.tuning import compiling_for, tuned
 from metagrad._drivers.replay import repeats
 from metagrad._drivers.replay.pieces import Pieces, live_positions
 from metagrad._drivers.replay.retreat import map_rows, retreat
@@ -50,10 +50,12 @@ class Programs:
             self.shape = (len(jax.tree.leaves(queries)[0]),)
         self.live = live_positions(pieces, meta)
         self._digest: Any = None
-        self.repeats_exactly = repeats.repeats_exactly(next(iter(self._everywhere.device_set)))
+        self.device = next(iter(self._everywhere.device_set))
+        self.repeats_exactly = repeats.repeats_exactly(self.device)
         self.meta_bytes = records.size(list(map(jax.typeof, jax.tree.leaves(meta))))
         self.group = 0
         self._spare: Sparse = {}
+        self._held: np.ndarray | None = None  # the working memory of a step back, between two
 
     def start(self) -> Arrays:
         """The first carry. It is made again when needed, and so takes no room."""
@@ -70,7 +72,7 @@ class Programs:
         announce("Compiling a step")
         return_freed_memory()
         step, first = self.pieces.step, self._begin()
-        self._advance = jax.jit(_advance).lower(step, *first, x).compile()
+        self._advance = self._compiled(jax.jit(_advance), step, *first, x)
         self._place(self._advance.out_info)
         self.carry_types, self.kept_types = (
             self.carry_types[: self.own],
@@ -80,11 +82,11 @@ class Programs:
             settled = jax.jit(
                 _advance, out_shardings=_shardings(self.carry_types + self.kept_types)
             )
-            self._advance = settled.lower(step, self.shared, self.carry_types, x).compile()
+            self._advance = self._compiled(settled, step, self.shared, self.carry_types, x)
 
     def advance(self, carry: Arrays, x: PyTree) -> Arrays:
         """The next carry."""
-        self._spare = {}  # which makes room for it
+        self.make_room()
         return self._advance(self.pieces.step, self.shared, carry[: self.own], x)
 
     def kept_in(self, carry: Arrays, *, is_trusted: bool) -> Arrays | None:
@@ -130,7 +132,11 @@ class Programs:
         options: Any = {"keep_unused": True, "out_shardings": _shardings(parts)}
         jitted = jax.jit(retreat, static_argnums=0, donate_argnums=(7, 8), **options)
         given = self.pieces.step, state, x, self.kept_types[:-1], dense, self._filled(0)
-        self._retreat = jitted.lower(shares, *given, dense, of_tables).compile()
+        self._retreat = self._compiled(jitted, shares, *given, dense, of_tables)
+
+    def _compiled(self, jitted: Any, *args: Any) -> Any:
+        with compiling_for(self.device.platform):
+            return jitted.lower(*args).compile()
 
     @property
     def state_bytes(self) -> int:
@@ -144,7 +150,7 @@ class Programs:
 
     def seed(self, carry: Arrays, group: int) -> tuple[jax.Array, Sparse]:
         """The values of a group's measurements on the last carry, and their cotangent."""
-        self._spare = {}
+        self.make_room()
         return self._seed(self.pieces.measure, self.shared, carry[: self.own], self._picks(group))
 
     def retreat(
@@ -154,8 +160,15 @@ class Programs:
         dense, of_tables = self._parts(cotangent)
         spare, self._spare = self._spare or _blank(self._parts(self.cotangent_types)[0]), dense
         given = self.pieces.step, (self.shared, carry[: self.own]), x, kept, dense
+        self._held = None
         dense, of_tables = self._retreat(*given, self._filled(group), spare, of_tables)
+        if self.device.platform == "cpu":  # or small arrays would split it, and malloc add another
+            self._held = np.empty(self._retreat.memory_analysis().temp_size_in_bytes, np.uint8)
         return dense | of_tables
+
+    def make_room(self) -> None:
+        """Let go of what is kept from one step back for the next."""
+        self._spare, self._held = {}, None
 
     def _parts(self, cotangent: Sparse) -> tuple[Sparse, Sparse]:
         dense = {i: leaf for i, leaf in cotangent.items() if i not in self._tables}
@@ -163,6 +176,7 @@ class Programs:
 
     def finish(self, cotangent: Sparse) -> Arrays:
         """The leaves of a group's gradient, from its cotangent at the first carry."""
+        self._held = None
         return _finish(self.pieces.begin, jax.tree.leaves(self._meta), cotangent)
 
     def _begin(self) -> tuple[Arrays, Arrays]:

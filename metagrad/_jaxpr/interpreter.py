@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
 from metagrad._jaxpr.equations import called, checkpoint_of, opened, scan_operands
+from metagrad._jaxpr.recompute import recomputed
 
 Run: TypeAlias = Callable[[Any, list[Any]], list[Any]]  # a jaxpr's outputs, from its inputs
 
@@ -64,7 +65,8 @@ def enter(
         return list(map(settle, run(jaxpr, inputs)))
 
     if (checkpoint := checkpoint_of(equation)) and not written_out:
-        return checkpoint.wrap(lambda: settled(checkpoint.jaxpr, operands))()
+        options = {"prevent_cse": checkpoint.prevent_cse, "policy": checkpoint.policy}
+        return recomputed(lambda: settled(checkpoint.jaxpr, operands), **options)()
     if (body := called(equation)) is not None:
         return run(body, operands)
     if equation.primitive is primitives.cond_p and not equation.params.get("branches_platforms"):

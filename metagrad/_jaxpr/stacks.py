@@ -18,7 +18,8 @@ from jax import lax
 from jax.extend.core import JaxprEqn, primitives
 
 from metagrad._checks import PyTree, path_name
-from metagrad._jaxpr.interpreter import bind, interpret, located
+from metagrad._jaxpr.equations import checkpoint_of, scan_operands
+from metagrad._jaxpr.interpreter import bind, enter, interpret, located
 from metagrad._jaxpr.program import Program
 
 LEAST_ROWS = 4
@@ -131,6 +132,10 @@ class _Value(NamedTuple):
 
 def on_rows(program: Program, *args: PyTree) -> PyTree:
     """`program(*args)`, where a leaf of the arguments or of the result may be a `Row`."""
+    return program.result(_on_rows(program.code.jaxpr, program.inputs(*args)))
+
+
+def _on_rows(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
     operations: dict[Hashable, _Operation] = {}
 
     def given(value: Any) -> _Value:
@@ -158,12 +163,12 @@ def on_rows(program: Program, *args: PyTree) -> PyTree:
             return [_Value(operation, 0, row) for row in operation.results]
         return [_Value(operation, i, row) for i in range(len(equation.outvars))]
 
-    outputs = interpret(note, program.code.jaxpr, list(map(given, program.inputs(*args))), given)
+    outputs = interpret(note, jaxpr, list(map(given, inputs)), given)
     unstack = functools.cache(lambda operation, index, first: jnp.unstack(first.stack))
     for operation in operations.values():
         if operation.equation is not None:
             _run(operation, operation.equation, unstack)
-    return program.result([x.operation.result(x.number, x.row) for x in outputs])
+    return [x.operation.result(x.number, x.row) for x in outputs]
 
 
 def _run(operation: _Operation, equation: JaxprEqn, unstack: Any) -> None:
@@ -184,6 +189,10 @@ def _run(operation: _Operation, equation: JaxprEqn, unstack: Any) -> None:
             operation.results = {row: [Row(stack, index)] for index, row in enumerate(rows)}
         elif equation.primitive is lax.stack_p and equation.params["axis"] == 0:
             operation.results = {None: [_stacked([read(x, None) for x in operands])]}
+        elif (count := _shared(equation)) and _holds_rows(operands[:count]):
+            inputs = [(read if i < count else whole)(x, None) for i, x in enumerate(operands)]
+            found: Any = enter(lambda *args: dense(_on_rows(*args)), equation, inputs)
+            operation.results = {None: found}
         elif len(rows) < LEAST_ROWS:
             operation.results = {r: bind(equation, [whole(x, r) for x in operands]) for r in rows}
         else:
@@ -194,3 +203,15 @@ def _run(operation: _Operation, equation: JaxprEqn, unstack: Any) -> None:
             ]
             stacks = jax.vmap(lambda *inputs: bind(equation, inputs), axes)(*inputs)
             operation.results = {r: [Row(x, i) for x in stacks] for i, r in enumerate(rows)}
+
+
+def _shared(equation: JaxprEqn) -> int:
+    """How many leading operands the body of a loop or a checkpoint reads as they are."""
+    if equation.primitive is primitives.scan_p:
+        return len(scan_operands(equation, equation.invars)[0])
+    checkpoint = checkpoint_of(equation)
+    return len(equation.invars) if checkpoint and not checkpoint.is_recomputation else 0
+
+
+def _holds_rows(operands: list[_Value]) -> bool:
+    return sum(x.row is not None for x in operands) >= LEAST_ROWS

@@ -122,12 +122,40 @@ def test_a_stop_reads_the_leaves_and_frozen_ones_stay():
     assert_close(found, learner.step(start, XS[0])[0])
 
 
-def test_the_loops_program_does_not_grow_with_the_layers():
-    def operations(layers):
-        def run(rate):
-            learner = mg.Learner(loss, optax.adamw(rate))
-            return mg.unroll(learner.step, learner.init(model(layers)), mg.each(XS))[1].loss[-1]
+def on_rows_of(params, xs, ctx=None):
+    return jax.vmap(loss, (None, 0))(params, xs).mean()
 
-        return sum(repeats > 1 for _, repeats in walk(jax.make_jaxpr(jax.grad(run))(0.1).jaxpr))
 
-    assert operations(64) == operations(16)
+def after_training(rate, layers, parts):
+    learner = mg.Learner(on_rows_of, optax.adamw(rate), microbatches=parts)
+    state, _ = mg.unroll(learner.step, learner.init(model(layers)), mg.repeat(XS, 3))
+    return on_rows_of(state.params, XS)
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_the_loops_program_does_not_grow_with_the_layers(parts):
+    def size(layers):
+        jaxpr = jax.make_jaxpr(jax.grad(lambda rate: after_training(rate, layers, parts)))(0.1)
+        return sum(len(x.invars) for x, repeats in walk(jaxpr.jaxpr) if repeats > 1)
+
+    assert size(64) == size(16)
+
+
+def test_microbatches_of_stacked_layers_have_the_whole_batchs_slope():
+    slope = jax.jit(jax.grad(lambda rate: after_training(rate, 16, 3)))(0.01)
+    whole = jax.jit(lambda rate: after_training(rate, 16, 1))
+    assert_close(slope, finite_difference(whole, 0.01, 1.0), 1e-6)
+
+
+def test_rows_enter_a_loop_beside_rows_that_it_carries_and_scans():
+    def program(leaves):
+        @jax.checkpoint
+        def body(carry, x):
+            scaled = [jnp.sin(leaf) * x for leaf in leaves[2:]]
+            return carry * scaled[0] + jnp.stack(scaled).sum(0), scaled[::-1]
+
+        return jax.lax.scan(body, leaves[0], leaves[1], reverse=True)
+
+    leaves = list(np.random.default_rng(0).normal(size=(9, 3)))
+    packing, traced = Packing.of(leaves, 0), trace(program, leaves)
+    assert_close(dense(on_rows(traced, packing.rows(packing.pack(leaves)))), program(leaves))

@@ -1,9 +1,11 @@
 """How much memory a device has."""
 
+import contextlib
 import ctypes
 import platform
 
 import jax
+import numpy as np
 
 from metagrad._limits import free_memory
 
@@ -31,6 +33,15 @@ def return_freed_memory() -> None:
     """glibc keeps what the compiler or a step has freed: half a gigabyte for a transformer."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def expect_to_fill(size: int) -> None:
+    """Have so many bytes of the heap come in huge pages, which take half as long to get.
+
+    NumPy asks Linux for those, and after `use_cores` the heap keeps what NumPy has freed.
+    """
+    with contextlib.suppress(MemoryError):
+        np.empty(size, np.uint8)
 
 
 def _statistics() -> dict[str, int]:

@@ -20,7 +20,7 @@ from metagrad._drivers.replay.pieces import layout_of
 from metagrad._drivers.replay.programs import Programs
 from metagrad._drivers.replay.rows import Rows
 from metagrad._drivers.replay.shelves import BATCHES, InMemory, OnDisk
-from metagrad._jaxpr.memory import return_freed_memory
+from metagrad._jaxpr.memory import expect_to_fill, return_freed_memory
 
 # A save comes once this many times its own cost has passed since the last, but at most so often.
 _WORK_PER_SAVE = 30
@@ -107,6 +107,8 @@ class Run:
         passes.slots, size = budget.choose_slots(
             programs, rows, shelf, self._options.slots, working
         )
+        if programs.device.platform == "cpu" and isinstance(shelf, InMemory):
+            expect_to_fill(working + size)
         self._group, count = programs.group, math.prod(programs.shape)
         passes.remaining = passes.remaining or [rows.steps + 1] * -(-count // programs.group)
         if self._options.progress:

@@ -251,5 +251,6 @@ def _reweighted_mean(values: jax.Array, overlaps: jax.Array, spread: jax.Array) 
     """
     plus, minus = values.astype(_wide(values)).reshape(2, -1, *values.shape[1:])
     overlaps, spread = (jnp.expand_dims(x, range(1, plus.ndim)) for x in (overlaps, spread))
-    both = (plus + minus) * jnp.cosh(overlaps) + (plus - minus) * jnp.sinh(overlaps)
+    gap = jnp.where(jnp.isinf(plus + minus), 0, plus - minus)  # or an infinity would become NaN
+    both = (plus + minus) * jnp.cosh(overlaps) + gap * jnp.sinh(overlaps)
     return (both * jnp.exp(-spread / 2)).mean(0).astype(plus.dtype) / 2

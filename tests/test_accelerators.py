@@ -12,9 +12,12 @@ import pytest
 import metagrad as mg
 from metagrad._core.loop import checkpoints
 from metagrad._cpu.loops import Room
+from metagrad._cpu.tuning import compiling_for, tuned
 from metagrad._drivers.fit import blocks
 from metagrad._jaxpr import memory
 from metagrad._jaxpr.notes import noted, read_notes
+from metagrad._jaxpr.program import trace
+from metagrad._jaxpr.traits import Trait
 from tests.support import assert_close, python_loop, with_notes
 
 on_each = pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -172,3 +175,13 @@ def test_the_warning_needs_no_cpu_device(monkeypatch):
     with warnings.catch_warnings(record=True, action="always") as caught:
         jax.block_until_ready((gradient(xs), jax.effects_barrier()))
     assert "Raise `max_steps` from 1" in str(caught[0].message)
+
+
+@pytest.mark.parametrize(("platform", "is_tuned"), [("cpu", True), ("gpu", False)])
+def test_a_known_platform_gets_only_its_own_form_traced(platform, is_tuned):
+    x = np.ones((1, 2, 4, 4))
+    program = trace(lambda x: jax.lax.conv(x, x[..., :2, :2], [1, 1], "SAME"), x)
+    with compiling_for(platform):
+        found = trace(lambda x: tuned(lambda program: program(x), program), x)
+    assert not found.has(Trait.PLATFORM_CHOICE)
+    assert ("convolution_product" in str(found.code.jaxpr)) == is_tuned

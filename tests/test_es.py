@@ -218,3 +218,22 @@ def smooth(fn=lambda x, key: x.sum(), meta=META, key=KEY, pairs=2, sigma=0.1):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(mistake)
+
+
+def test_an_infinite_metric_stays_infinite_and_spoils_nothing():
+    def estimate(metric):
+        def segment(rate, x, key):
+            return x - rate * x, mg.Loss((x - rate * x) ** 2, aux=metric * x)
+
+        pes = mg.es.Persistent(lambda rate, key: 1.0, segment, segments=2, pairs=4, sigma=0.01)
+        particles = pes.init(0.5, jax.random.key(0))
+
+        def loss(rate):
+            result = pes(rate, particles, jax.random.key(1))[0]
+            return result.value, result.aux
+
+        return jax.jit(jax.grad(loss, has_aux=True))(0.5)
+
+    (slope, metric), (expected, _) = estimate(jnp.inf), estimate(1.0)
+    assert metric == jnp.inf
+    assert slope == expected != 0

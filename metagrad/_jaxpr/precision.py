@@ -47,12 +47,19 @@ def _apply(equation: JaxprEqn, operands: list[Any]) -> Sequence[Any]:
     operands = list(map(_widened, equation.invars, operands))
     if (body := body_of(equation)) is not None:  # only values are wanted, so a rule can go
         return _run(body, operands)
+    if name == "reduce_precision" and _rounds_nothing(equation):  # as a checkpoint's own does
+        return operands
     if name not in _AS_TRACED:
         params = {key: retyped(value, _wider, _run) for key, value in params.items()}
     elif any(jnp.issubdtype(x.dtype, jnp.floating) for x in operands):
         # Rounding its input would hide a small change from it, and from it alone.
         raise TypeError(f"`{name}` cannot take its floats in float64.")
     return bind(equation, operands, **params)
+
+
+def _rounds_nothing(equation: Any) -> bool:
+    own, params = jnp.finfo(equation.invars[0].aval.dtype), equation.params
+    return params["exponent_bits"] >= own.nexp and params["mantissa_bits"] >= own.nmant
 
 
 def _wider(value: Any) -> Any:

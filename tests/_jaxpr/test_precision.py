@@ -41,3 +41,15 @@ def test_gives_the_same_function_with_less_rounding(float32, fn):
     assert here == pytest.approx(float(value), rel=1e-5)
     assert (near - here) / 1e-10 == pytest.approx((far - here) / 1e-6, rel=1e-3)
     assert far != here
+
+
+def test_only_rounding_that_was_asked_for_stays(float32):
+    def stored(x):
+        policy = jax.checkpoint_policies.everything_saveable
+        return jax.grad(jax.checkpoint(lambda x: jnp.sin(jnp.exp(x)), policy=policy))(x)
+
+    program = trace(lambda x: (stored(x), jax.lax.reduce_precision(x, 8, 7)), jnp.float32(0))
+    with jax.enable_x64(True):
+        slope, rounded = map(float, in_float64(program, jnp.float64(0.3)))
+    assert abs(slope - np.cos(np.exp(0.3)) * np.exp(0.3)) < 1e-14
+    assert rounded == 77 / 256

@@ -154,3 +154,39 @@ def test_products_are_stored_as_far_as_they_fit(monkeypatch):
     assert none > some > every
     assert_close(second, first)
     assert_close(third, first)
+
+
+def test_a_small_loop_stores_less_by_default_and_keeps_its_slope():
+    def loss(w, xs, ctx):
+        def cell(h, x):
+            gate = jax.nn.sigmoid(h @ w + x)
+            return gate * h + (1 - gate) * jnp.tanh(x * h + 1), None
+
+        return jax.lax.scan(cell, xs[0], xs)[0].var()
+
+    def run(w, mixed_mode="auto"):
+        learner = mg.Learner(loss, optax.sgd(0.5), mixed_mode=mixed_mode)
+        return mg.unroll(learner.step, learner.init(w), mg.repeat(xs, 2))[1].loss[-1]
+
+    w, xs = random_like((jnp.zeros((8, 8)), jnp.zeros((40, 4, 8))), 0)
+    lean, plain = jax.grad(run), jax.grad(lambda w: run(w, False))
+    assert "mixed mode" not in str(mg.plan(lean, w))
+    assert temp_bytes(lean, w) < temp_bytes(plain, w)
+    assert_close(dot(jax.jit(lean)(w), w), finite_difference(jax.jit(run), w, w), 1e-6)
+
+
+@pytest.mark.parametrize("rows", [4, 2048], ids=["small", "large enough to mix modes"])
+def test_a_loop_over_complex_numbers(rows):
+    def loss(w, x, ctx):
+        def layer(h, _):
+            return jnp.tanh(h @ w) + jax.lax.complex(h.imag, h.real) / 4, None
+
+        return jnp.square(jnp.abs(jax.lax.scan(layer, x + 0.5j * x, length=4)[0])).mean()
+
+    def run(w):
+        learner = mg.Learner(loss, optax.sgd(0.5))
+        return mg.unroll(learner.step, learner.init(w), mg.repeat(x, 2))[1].loss[-1]
+
+    w, x = random_like((jnp.zeros((32, 32)), jnp.zeros((rows, 32))), 0, 0.1)
+    assert ("mixed mode" in str(mg.plan(jax.grad(run), w))) == (rows > 4)
+    assert_close(dot(jax.jit(jax.grad(run))(w), w), finite_difference(jax.jit(run), w, w), 1e-6)

@@ -75,7 +75,7 @@ def _step(
     may_skip = update.has(Trait.FINITENESS_TEST) and not is_outlining()
 
     loss, frozen, active, value = problem.exact(), problem.frozen, problem.active, None
-    params = active if params is None else params
+    params = active if params is None else params  # they differ only within a `shard_map`
     if problem.options.first_order:
         value = problem.value(lax.stop_gradient(active))
     of_params, of_state = Packing.of(active), Packing.of(opt_state)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.extend.core import primitives
 
 from metagrad._checks import PyTree
+from metagrad._jaxpr.equations import opened
 from metagrad._jaxpr.program import trace
 
 
@@ -41,6 +42,9 @@ class _ButComplex:
     def __call__(self, primitive: Any, /, *avals: Any, **params: Any) -> Any:
         if not (answer := self.policy(primitive, *avals, **params)):
             return answer
-        results = jax.tree.leaves(primitive.abstract_eval(*avals, **params)[0])
+        if "call_jaxpr" in params:  # a custom rule's call has no `abstract_eval`
+            results = [var.aval for var in opened(params["call_jaxpr"]).outvars]
+        else:
+            results = jax.tree.leaves(primitive.abstract_eval(*avals, **params)[0])
         dtypes = (getattr(result, "dtype", bool) for result in results)
         return not any(jnp.issubdtype(x, jnp.complexfloating) for x in dtypes) and answer

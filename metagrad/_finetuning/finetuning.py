@@ -115,7 +115,9 @@ class Finetuning:
 
         net, last_layer = adapters.split(loaded, lora, descent.is_smooth, seed)
         pads_left = getattr(config, "summary_type", None) == "last"
-        self._network, self.start = objectives.Network(net, labels, pads_left), net.params
+        logit_bytes = _BYTES_PER_WORD * words
+        self._network = objectives.Network(net, labels, pads_left, logit_bytes)
+        self.start = net.params
         is_looped = getattr(net._adapter, "stacks_layers", False)
         per_unit = _BYTES_PER_UNIT_IN_A_LOOP if is_looped else _BYTES_PER_UNIT
         units, curvature = config.num_hidden_layers * config.hidden_size, None
@@ -130,7 +132,7 @@ class Finetuning:
             epochs,
             batch_size,
             seed,
-            token_bytes=per_unit * units + _BYTES_PER_WORD * words,
+            token_bytes=per_unit * units + logit_bytes,
             has_own_factors=descent.is_smooth and isinstance(lora, adapters.Lora),
             last_layer=last_layer,
             curvature=curvature,
@@ -156,14 +158,14 @@ class Finetuning:
         self.texts, self.batches = texts, training.batches
         self.shape: tuple[int, int] = rows["mask"].shape
         tokens, recipe = training.objective.feed.shape[1] * self.shape[1], training.recipe
-        empty = sum(not text for text in texts.text)
+        empty, at_once = sum(not text for text in texts.text), tokens // recipe.microbatches
         self.settings = self.settings | vars(recipe)
         self.settings |= {
             "cut": int(rows["cut"].sum()),
             "empty": empty,
             "unanswered": len(texts) - empty - int(rows["mask"].any(1).sum()),
             "flops": self._token_flops * recipe.steps * tokens,
-            "step_bytes": self._setup.token_bytes * tokens // recipe.microbatches,
+            "step_bytes": self._setup.token_bytes * at_once - self._network.spared_bytes(at_once),
         }
 
     def with_texts(self, texts: Texts) -> Self:

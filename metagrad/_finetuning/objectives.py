@@ -14,6 +14,8 @@ from metagrad._checks import PyTree
 from metagrad._core.state import Context
 from metagrad._finetuning import head, packing
 from metagrad._finetuning.labels import Labels
+from metagrad._finetuning.recipe import Recipe
+from metagrad._jaxpr.hoisting import in_pieces
 from metagrad.config import at_full_precision
 
 Rows: TypeAlias = dict[str, Any]  # as an `Encoder` gives them
@@ -23,10 +25,16 @@ _OFFSET_BATCHES = 3
 
 
 class Network:
-    """A split model, on encoded rows. `labels` is None for a language model."""
+    """A split model, on encoded rows. `labels` is None for a language model.
 
-    def __init__(self, net: models.SplitModel, labels: Labels | None, pads_left: bool) -> None:
+    `logit_bytes` is what one token's logits take in a meta-gradient.
+    """
+
+    def __init__(
+        self, net: models.SplitModel, labels: Labels | None, pads_left: bool, logit_bytes: int
+    ) -> None:
         self.net, self.labels, self._pads_left = net, labels, pads_left
+        self._logit_bytes = logit_bytes
         self.packable = 0  # the widest line of tokens that PyTorch has confirmed
 
     def apply(self, params: PyTree, *args: Any, **kwargs: Any) -> Any:
@@ -62,8 +70,19 @@ class Network:
         return (own * self._token_losses(params, inputs, targets, places)).sum()
 
     def _token_losses(self, params: PyTree, inputs: Any, targets: Any, places: Any) -> jax.Array:
-        logits = self.apply(params, method=_logits_at, positions=places.astype(jnp.int32), **inputs)
-        return _cross_entropy(logits, targets.ravel()[places])
+        def at(places: jax.Array) -> jax.Array:
+            logits = self.apply(params, method=_logits_at, positions=places, **inputs)
+            return _cross_entropy(logits, targets.ravel()[places])
+
+        return in_pieces(at, places.astype(jnp.int32), self._pieces(len(places)))
+
+    def _pieces(self, tokens: int) -> int:
+        """One long row's logits can exceed the budget of a micro-batch."""
+        return Recipe.parts(tokens, max(1, self._logit_bytes))
+
+    def spared_bytes(self, tokens: int) -> int:
+        """Of the logits of so many tokens, what is not held at one time."""
+        return self._logit_bytes * (tokens - tokens // self._pieces(tokens))
 
     def logits(self, params: PyTree, rows: Rows, weights: jax.Array) -> jax.Array:
         """A classifier's."""

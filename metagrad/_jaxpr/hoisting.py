@@ -1,11 +1,25 @@
 """Cut a program in two, so that what its last arguments do not enter can be computed once."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import Literal, Var
 
-from metagrad._jaxpr.program import Code, Program
+from metagrad._jaxpr.program import Code, Program, trace
+from metagrad._jaxpr.recompute import recomputed
+
+
+def in_pieces(fn: Callable[[jax.Array], jax.Array], items: jax.Array, pieces: int) -> jax.Array:
+    """`fn(items)`, which has an entry for each, so that a derivative stores one piece's work."""
+    if pieces == 1:
+        return fn(items)
+    stacked = jnp.resize(items, (pieces, -(-len(items) // pieces)))  # the first fill it up
+    first, rest = split_by(trace(fn, stacked[0]), 1)
+    shared = first()
+    on_piece = recomputed(lambda piece: rest(shared, piece), prevent_cse=False)
+    return jax.lax.map(on_piece, stacked).ravel()[: len(items)]
 
 
 def split_by(program: Program, last: int) -> tuple[Program, Program]:

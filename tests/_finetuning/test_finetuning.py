@@ -208,3 +208,26 @@ def test_micro_batches_of_few_scored_tokens_train_as_pytorch_does(
     trained = dict(job.merge(job.train(jnp.ones(5))).named_parameters())
     for name, x in model.named_parameters():
         assert_close(trained[name].numpy(force=True), (x - x.grad).numpy(force=True), 1e-4, 1e-6)
+
+
+@pytest.mark.slow
+def test_a_long_rows_logits_come_in_pieces_with_the_same_scores(tmp_path, monkeypatch):
+    # Gemma caps its logits after the output layer, which each piece must do too.
+    options = {"vocab_size": 4096, "num_key_value_heads": 1, "head_dim": 4}
+    saved(tmp_path, "Gemma2", "ForCausalLM", final_logit_softcapping=1.0, **options)
+    texts = data.Texts(["the cat runs a saw cuts " * 10 + "owl", "a dog runs " * 9])
+
+    def scores():
+        job = attribution.Finetuning(tmp_path, texts, lora=2, rate=0.01, epochs=1, batch_size=1)
+        row = jax.tree.map(lambda x: x[0], job.encode(texts))
+        by_token = jax.grad(lambda weights: job.loss(job.train(weights), row))
+        program = jax.jit(by_token).lower(jnp.ones(job.shape)).compile()
+        taken = program.memory_analysis().temp_size_in_bytes
+        return program(jnp.ones(job.shape)), taken, job.settings["step_bytes"]
+
+    whole, *before = scores()
+    monkeypatch.setattr("metagrad._finetuning.recipe._CPU_PART_BYTES", 800_000)
+    pieces, *after = scores()
+    assert_close(pieces, whole, 1e-3, 1e-7)
+    assert np.abs(whole).max() > 1e-4
+    assert np.all(np.multiply(after, 2) < before)

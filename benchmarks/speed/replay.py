@@ -7,6 +7,7 @@ import argparse
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -32,9 +33,10 @@ def run_of(args: argparse.Namespace) -> Run:
     return Run(load(args), args.steps, args.batch, args.tokens, lora=args.lora)
 
 
-def training_seconds(run: Run) -> float:
-    train, inputs = jax.jit(run.train), (jnp.ones(run.count), run.net)
-    return min(seconds(lambda: jax.block_until_ready(train(*inputs))) for _ in range(2))
+def training_of(run: Run) -> Callable[[], object]:
+    inputs = jnp.ones(run.count), run.net
+    train = jax.jit(run.train).lower(*inputs).compile()
+    return lambda: jax.block_until_ready(train(*inputs))
 
 
 def load(args: argparse.Namespace) -> Any:
@@ -71,7 +73,8 @@ def warm(run: Run, queries: int, group: int | None = None) -> tuple[float, float
 
 def cost(args: argparse.Namespace) -> None:
     run = run_of(args)
-    training, many = training_seconds(run), args.queries
+    train, many = training_of(run), args.queries
+    training = min(seconds(train) for _ in range(2))
     one, compiling, _ = warm(run, 1)
     print(f"Training takes {training:.1f} s, and tracing and compiling a replay {compiling:.0f} s.")
     print(f"The first query takes {one / training:.2f} trainings.", flush=True)
@@ -97,16 +100,22 @@ def step(args: argparse.Namespace) -> None:
     """One step back with LoRA: the time that a further step adds to a replay, less training it."""
     model, batch = load(args), (args.batch, args.tokens)
     short, long = (Run(model, steps, *batch, lora=args.lora or 8) for steps in (2, 2 + args.steps))
-    training = training_seconds(short) / 2
-    ours = (warm(long, 1)[0] - warm(short, 1)[0]) / args.steps - training
-    theirs = _double_backward_seconds(model, short.rows[: args.batch], args.lora or 8)
+    trainings = training_of(short), training_of(long)
+    peer = _double_backward(load(args), short.rows[: args.batch], args.lora or 8)
+    rounds = []
+    for _ in range(args.rounds):  # a difference of two times is noisy
+        training = (seconds(trainings[1]) - seconds(trainings[0])) / args.steps
+        ours = (warm(long, 1)[0] - warm(short, 1)[0]) / args.steps - training
+        rounds.append((training, ours, theirs := min(seconds(peer), seconds(peer)), theirs / ours))
+    training, ours, theirs, ratio = np.median(rounds, 0)
     print(
         f"A step takes {training:.2f} s and a step back {ours:.2f} s. PyTorch's double backward "
-        f"takes {theirs:.2f} s, which is {theirs / ours:.2f} times as long."
+        f"takes {theirs:.2f} s, which is {ratio:.2f} times as long "
+        f"({np.min(rounds, 0)[-1]:.2f} to {np.max(rounds, 0)[-1]:.2f})."
     )
 
 
-def _double_backward_seconds(model: Any, rows: np.ndarray, rank: int) -> float:
+def _double_backward(model: Any, rows: np.ndarray, rank: int) -> Callable[[], None]:
     """It leaves out the optimizer, which is to PyTorch's advantage."""
     factors, tokens = [], torch.tensor(rows)
     for layer in model.requires_grad_(False).base_model.modules():
@@ -128,7 +137,7 @@ def _double_backward_seconds(model: Any, rows: np.ndarray, rank: int) -> float:
         grads = torch.autograd.grad(loss, factors, create_graph=True)
         torch.autograd.grad(grads, [*factors, weights], list(map(torch.ones_like, grads)))
 
-    return min(seconds(transposed) for _ in range(2))
+    return transposed
 
 
 def bergson(args: argparse.Namespace) -> None:
@@ -152,7 +161,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (cost, step, memory, peak, bergson)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=parts)
-    for name, default in {"steps": 8, "batch": 8, "tokens": 16, "queries": 4}.items():
+    for name, default in {"steps": 8, "batch": 8, "tokens": 16, "queries": 4, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--group", type=int, help="queries that share a step; by default what fits")
     parser.add_argument("--quick", action="store_true", help="on a tiny untrained model")

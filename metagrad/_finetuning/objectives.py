@@ -78,7 +78,8 @@ class Network:
 
     def _pieces(self, tokens: int) -> int:
         """One long row's logits can exceed the budget of a micro-batch."""
-        return Recipe.parts(tokens, max(1, self._logit_bytes))
+        count = Recipe.parts(tokens, max(1, self._logit_bytes))
+        return count if count > 2 else 1  # two spare too little to pay for computing them again
 
     def spared_bytes(self, tokens: int) -> int:
         """Of the logits of so many tokens, what is not held at one time."""

@@ -96,16 +96,21 @@ class _Key(_Reader):
         return aval, content if len(content) < 64 else hashlib.sha256(content).digest()
 
     def apply(self, equation: JaxprEqn, operands: list[Any]) -> list[tuple[int, int]]:
-        params: Any = equation.params
+        # Most are arithmetic, with nothing to read, and an eager step reads each at every call.
+        is_bare = all(value is None for value in equation.params.values())
+        params = tuple(equation.params) if is_bare else self._part(self._params(equation), ())
+        where = equation.ctx, equation.source_info.name_stack
+        number = self.name(equation.primitive, params, where, *operands)
+        return [(number, i) for i in range(len(equation.outvars))]
+
+    def _params(self, equation: JaxprEqn) -> Any:
         if equations.has_custom_rule(equation):
             rule, rules = self.rule_of(equation)
             is_traced = isinstance(rule, Jaxpr | ClosedJaxpr)
-            params = [equations.body_of(equation), key_of(rule, rules) if is_traced else rule]
-        elif checkpoint := equations.checkpoint_of(equation):
-            params = [checkpoint, params.get("prevent_cse")]
-        where = equation.ctx, equation.source_info.name_stack
-        number = self.name(equation.primitive, self._part(params, ()), where, *operands)
-        return [(number, i) for i in range(len(equation.outvars))]
+            return [equations.body_of(equation), key_of(rule, rules) if is_traced else rule]
+        if checkpoint := equations.checkpoint_of(equation):
+            return [checkpoint, equation.params.get("prevent_cse")]
+        return equation.params
 
     def _part(self, value: Any, within: tuple[Any, ...], is_users: bool = False) -> Any:
         """A function made anew is the same if its code is, and all that it closes over."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend import linear_util
 from jax.extend.core import Jaxpr, Literal, Var, primitives
 from jax.interpreters import partial_eval
 
@@ -21,7 +22,7 @@ class Code:
 
     def __init__(self, jaxpr: Jaxpr, outputs: PyTree) -> None:
         self.jaxpr = jaxpr
-        self.outputs = outputs  # a tree of ShapeDtypeStruct
+        self.outputs = outputs  # a tree of shapes and dtypes
         self._key: Hashable = None
 
     def __call__(self, inputs: Sequence[Any]) -> list[jax.Array]:
@@ -118,10 +119,28 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Program:
     """Trace `fn` on arrays or shapes, hoisting all that it closes over: integers and keys too."""
     # JAX remembers a function's trace, and would miss that a variable it reads has been rebound.
     closed, outputs = jax.make_jaxpr(lambda *args: fn(*args), return_shape=True)(*args)
-    jaxpr = closed.jaxpr.replace(
-        constvars=[], invars=[*closed.jaxpr.constvars, *closed.jaxpr.invars]
+    return _program(closed.jaxpr, closed.consts, outputs)
+
+
+def trace_unnamed(fn: Callable[..., PyTree], *args: PyTree) -> Program:
+    """`trace`, half a millisecond sooner, whose errors do not name the arguments' leaves."""
+    (leaves, given), returned = jax.tree.flatten(args), []
+
+    def flat(*leaves: Any) -> list[Any]:
+        outputs, structure = jax.tree.flatten(fn(*jax.tree.unflatten(given, leaves)))
+        returned.append(structure)
+        return outputs
+
+    where = jax.api_util.debug_info("jit", fn, (), {}).with_unknown_names()
+    jaxpr, types, closure = partial_eval.trace_to_jaxpr_dynamic(
+        linear_util.wrap_init(flat, debug_info=where), list(map(jax.typeof, leaves))
     )
-    return Program(list(closed.consts), Code(jaxpr, outputs))
+    return _program(jaxpr, closure, jax.tree.unflatten(returned[0], types))
+
+
+def _program(jaxpr: Jaxpr, closure: Sequence[Any], outputs: PyTree) -> Program:
+    jaxpr = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+    return Program(list(closure), Code(jaxpr, outputs))
 
 
 def with_numbers_hoisted(program: Program) -> Program:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from metagrad._checks import PyTree, first_difference, same_structure, strongly_typed
-from metagrad._jaxpr.program import Program, trace
+from metagrad._jaxpr.program import Program, trace_unnamed
 
 _apply_updates = jax.jit(optax.apply_updates, inline=True)  # which is traced only once
 _OFFERED = (
@@ -49,7 +49,7 @@ def applied(
 
 def traced(update: Callable[..., Any], value_fn: Any, *args: PyTree) -> Program:
     """`applied`, as a program of the gates and the rest."""
-    return trace(lambda *args: applied(update, value_fn, *args), *args)
+    return trace_unnamed(lambda *args: applied(update, value_fn, *args), *args)
 
 
 def checked(program: Program, gates: dict[str, Any]) -> Program:

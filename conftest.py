@@ -38,8 +38,8 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         items[:] = [item for of_test in cases.values() for item in of_test[::3]]
         return
     for of_test in cases.values():
-        for number, item in enumerate(of_test):
-            if (number % 6 or len(of_test) == 1) and item.get_closest_marker("costly"):
+        for number, item in enumerate(of_test, 1):
+            if number % 6 and item.get_closest_marker("costly"):
                 item.add_marker(pytest.mark.slow)
 
 

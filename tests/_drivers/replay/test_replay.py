@@ -168,6 +168,27 @@ def test_auto_takes_what_fits_and_says_so(monkeypatch, capsys):
         mg.replay(*arguments, checkpoints=49, group=1)
 
 
+@pytest.mark.costly
+def test_a_group_that_needs_more_than_was_guessed_stops_sharing_and_then_shrinks(monkeypatch):
+    def make(rate):
+        def loss(layers, x, ctx):
+            return jax.lax.scan(lambda x, w: (jnp.tanh(x * w), None), x, layers)[0].sum()
+
+        learner = mg.Learner(loss, optax.sgd(rate), mixed_mode=True)
+        return learner.step, learner.init(jnp.linspace(0.5, 1.5, 10).reshape(2, 5))
+
+    def hungry(programs, size, x, **options):
+        tried.append((size, options["shares"]))
+        return compile_group(programs, size, x, **options) + size * 2**28
+
+    tried, compile_group = [], Programs.compile_group
+    monkeypatch.setattr(Programs, "compile_group", hungry)
+    monkeypatch.setattr(budget, "free_device_bytes", lambda: 2**30)
+    arguments = make, 0.1, mg.repeat(jnp.ones(5), 3), lambda state: state.params[0]
+    assert_close(mg.replay(*arguments, progress=False), by_jacrev(*arguments))
+    assert tried == [(5, True), (5, False), (2, False)]
+
+
 @pytest.mark.parametrize("checkpoints", [1, "auto"])
 def test_training_that_does_not_repeat_itself_is_caught(checkpoints):
     rng = np.random.default_rng(0)

@@ -51,7 +51,8 @@ def attribute(
     each = job.encode(asked, to_max_length=is_kept)
     measure, question = (losses, None) if mean else (job.loss, each)
     first, further = (3.5, 1.3) if job.settings["lora"] else (5.5, 2.3)
-    pretrained.expect(job, first + further * (count - 1) + (check + 1 if check else 2))
+    measuring = 1 / job.settings["epochs"]  # each row's loss, before and after
+    pretrained.expect(job, first + further * (count - 1) + measuring + (check + 1 if check else 2))
     with pretrained.blaming_the_rate():
         if is_kept:
             run = attribution.KeptRun(job.train, job.shape, folder, **saving)

@@ -108,10 +108,11 @@ class Finetuning:
         config = module.config.get_text_config()
         words = 0 if labels else config.vocab_size
         read = module.num_parameters(exclude_embeddings=True) + words * config.hidden_size
-        self._token_flops, weight_bytes = (
-            (6 if lora is None else 4) * read,
-            4 * module.num_parameters(),
-        )
+        weight_bytes = 4 * module.num_parameters()
+        self._token_flops = (6 if lora is None else 4) * read
+        units = config.num_hidden_layers * config.hidden_size
+        # Attention's two products and their four derivatives, for each pair of a row's tokens.
+        self._pair_flops = 12 * units if hasattr(config, "num_attention_heads") else 0
 
         net, last_layer = adapters.split(loaded, lora, descent.is_smooth, seed)
         pads_left = getattr(config, "summary_type", None) == "last"
@@ -120,7 +121,7 @@ class Finetuning:
         self.start = net.params
         is_looped = getattr(net._adapter, "stacks_layers", False)
         per_unit = _BYTES_PER_UNIT_IN_A_LOOP if is_looped else _BYTES_PER_UNIT
-        units, curvature = config.num_hidden_layers * config.hidden_size, None
+        curvature = None
         if is_centred:
             used = np.flatnonzero(rows["mask"].any(1))
             some = np.random.default_rng(seed).permutation(used)[:_CURVATURE_ROWS]
@@ -164,7 +165,7 @@ class Finetuning:
             "cut": int(rows["cut"].sum()),
             "empty": empty,
             "unanswered": len(texts) - empty - int(rows["mask"].any(1).sum()),
-            "flops": self._token_flops * recipe.steps * tokens,
+            "flops": (self._token_flops + self._pair_flops * self.shape[1]) * recipe.steps * tokens,
             "step_bytes": self._setup.token_bytes * at_once - self._network.spared_bytes(at_once),
         }
 

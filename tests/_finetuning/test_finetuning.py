@@ -231,3 +231,18 @@ def test_a_long_rows_logits_come_in_pieces_with_the_same_scores(tmp_path, monkey
     assert_close(pieces, whole, 1e-3, 1e-7)
     assert np.abs(whole).max() > 1e-4
     assert np.all(np.multiply(after, 2) < before)
+
+
+@pytest.mark.costly
+@pytest.mark.parametrize("tokens", [8, 512])
+def test_the_work_that_a_command_expects_is_what_pytorch_counts(tokens, tmp_path):
+    import torch
+    from torch.utils.flop_counter import FlopCounterMode
+
+    model = saved(tmp_path, "Llama", "ForCausalLM", hidden_size=32, tie_word_embeddings=True)
+    model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones((1, tokens), dtype=torch.long)).logits.sum().backward()
+    texts = data.Texts(["cat " * tokens])
+    job = attribution.Finetuning(tmp_path, texts, max_length=tokens, epochs=1, batch_size=1)
+    assert job.settings["flops"] == pytest.approx(counter.get_total_flops(), rel=0.05)

@@ -20,7 +20,7 @@ def recomputed(
 
     That option's form is lost in forward mode, and in JAX 0.10 fails on some nested scans.
     """
-    policy = policy if isinstance(policy, _ButComplex | None) else _ButComplex(policy)
+    policy = policy if isinstance(policy, _IfStorable | None) else _IfStorable(policy)
     if not jax.config.values["jax_remat3"]:
         return jax.checkpoint(fn, prevent_cse=prevent_cse, policy=policy)
 
@@ -34,8 +34,8 @@ def recomputed(
 
 
 @dataclasses.dataclass(frozen=True)
-class _ButComplex:
-    """A policy that stores no complex result. JAX rounds what it stores, and fails on those."""
+class _IfStorable:
+    """A policy that stores nothing that JAX would spoil by rounding it."""
 
     policy: Callable[..., Any]
 
@@ -46,5 +46,11 @@ class _ButComplex:
             results = [var.aval for var in opened(params["call_jaxpr"]).outvars]
         else:
             results = jax.tree.leaves(primitive.abstract_eval(*avals, **params)[0])
-        dtypes = (getattr(result, "dtype", bool) for result in results)
-        return not any(jnp.issubdtype(x, jnp.complexfloating) for x in dtypes) and answer
+        return all(_is_storable(getattr(result, "dtype", bool)) for result in results) and answer
+
+
+def _is_storable(dtype: Any) -> bool:
+    """JAX's rounding fails on complex numbers, and gives small floats IEEE's narrower range."""
+    if jnp.issubdtype(dtype, jnp.floating):
+        return bool(jnp.finfo(dtype).bits >= 16)
+    return not jnp.issubdtype(dtype, jnp.complexfloating)

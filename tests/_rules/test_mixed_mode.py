@@ -190,3 +190,29 @@ def test_a_loop_over_complex_numbers(rows):
     w, x = random_like((jnp.zeros((32, 32)), jnp.zeros((rows, 32))), 0, 0.1)
     assert ("mixed mode" in str(mg.plan(jax.grad(run), w))) == (rows > 4)
     assert_close(dot(jax.jit(jax.grad(run))(w), w), finite_difference(jax.jit(run), w, w), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "entries"),
+    [
+        (jnp.float8_e4m3fn, [0.01, 0.04]),
+        (jnp.float8_e4m3fn, [448, -300]),
+        (jnp.float4_e2m1fn, [0.5, 6]),
+    ],
+)
+def test_a_loop_keeps_the_whole_range_of_a_small_float(dtype, entries):
+    table = jnp.array([entries, entries[::-1]], dtype)
+
+    def loss(w, x, ctx):
+        def layer(h, i):
+            return jnp.tanh(h * w * table[i].astype(w.dtype) / max(entries)), None
+
+        return jnp.square(jax.lax.scan(layer, x, jnp.arange(2))[0]).sum()
+
+    def run(w):
+        learner = mg.Learner(loss, optax.sgd(0.1))
+        return learner.step(learner.init(w), x)[0].params.sum()
+
+    w, x = jnp.array([0.9, 1.3]), jnp.array([0.5, 0.8])
+    expected = jax.value_and_grad(lambda w: (w - 0.1 * jax.grad(loss)(w, x, None)).sum())
+    assert_close(jax.jit(jax.value_and_grad(run))(w), jax.jit(expected)(w))

@@ -24,6 +24,7 @@ from metagrad._jaxpr.program import Program
 
 LEAST_ROWS = 4
 _LEAST_LEAVES = 32  # fewer compile quickly as they are
+_ON_HOST = int, float, complex, np.generic, np.ndarray
 _MERGED = frozenset(
     """abs add add_any and broadcast_in_dim cbrt clamp convert_element_type copy cos div dot_general
     eq exp expm1 ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg not or pow
@@ -140,8 +141,8 @@ def _on_rows(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
 
     def given(value: Any) -> _Value:
         row, array = (value.index, value.stack) if isinstance(value, Row) else (None, value)
-        is_number = not isinstance(array, jax.Array) and not np.ndim(array)
-        name = (jax.typeof(array), repr(array)) if is_number else id(array)
+        is_number = isinstance(array, _ON_HOST) and not np.ndim(array)
+        name = (jax.typeof(array), np.asarray(array).tobytes()) if is_number else id(array)
         source = operations.setdefault((name, row is None), _Operation(None, [], {}))
         source.results[row] = [value]
         return _Value(source, 0, row)

@@ -159,3 +159,23 @@ def test_rows_enter_a_loop_beside_rows_that_it_carries_and_scans():
     leaves = list(np.random.default_rng(0).normal(size=(9, 3)))
     packing, traced = Packing.of(leaves, 0), trace(program, leaves)
     assert_close(dense(on_rows(traced, packing.rows(packing.pack(leaves)))), program(leaves))
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_two_refs_of_one_type_stay_apart(microbatches):
+    first, second = jax.new_ref(jnp.ones(())), jax.new_ref(3 * jnp.ones(()))
+
+    def loss(leaves, x, ctx):
+        return x.mean() * (first[...] * sum(leaves) + second[...] * leaves[0])
+
+    learner = mg.Learner(loss, optax.sgd(1.0), microbatches=microbatches)
+    state, _ = learner.step(learner.init([0.0] * 32), jnp.ones(2))
+    assert_close(jnp.stack(state.params), np.array([-4.0] + [-1.0] * 31))
+
+
+def test_two_numbers_that_print_alike_stay_apart():
+    rates = [np.float64(0.1 + n * 1e-3) for n in range(32)]
+    with np.printoptions(precision=1):
+        learner = mg.Learner(lambda leaves, *_: sum(leaves), mg.optim.scale_by_rates(rates))
+        state, _ = jax.jit(learner.step)(learner.init([0.0] * 32), None)
+    assert_close(jnp.stack(state.params), -np.array(rates))

@@ -21,6 +21,7 @@ def define(
     primitive = Primitive(name)
     primitive.multiple_results = several
     primitive.def_impl(run)
+    primitive.to_lojax = run  # type: ignore[method-assign]  # if it holds a high-level operation
     if typed is not None:
         primitive.def_abstract_eval(typed)
     mlir.register_lowering(primitive, mlir.lower_fun(run, multiple_results=several))

@@ -9,7 +9,7 @@ from jax.nn import softplus
 
 import metagrad as mg
 from tests._rules.training import assert_exact_at_zero, trained
-from tests.support import assert_close
+from tests.support import assert_close, finite_difference
 
 XS = [1.0, 2.0]
 
@@ -150,3 +150,27 @@ def test_under_a_derivative_that_the_user_takes(own, place):
         return jax.jit(jax.value_and_grad(run))(0.0)
 
     assert_close(slope(LOSSES["map"]), slope(lambda w: sum(softplus(x * w) for x in XS)))
+
+
+def cubic_root(h):
+    def newton(f, x):
+        return lax.fori_loop(0, 12, lambda _, x: x - f(x) / (3 * x**2 + 1), x)
+
+    return lax.custom_root(lambda x: x**3 + x - h, h, newton, lambda g, y: y / g(jnp.ones_like(y)))
+
+
+@pytest.mark.costly
+def test_a_root_and_a_mantissa_in_a_loop():
+    """Newer JAX keeps these as high-level operations until it lowers them."""
+
+    def loss(w, x, ctx):
+        return (
+            lax.scan(lambda h, _: (jnp.tanh(jnp.frexp(cubic_root(h * w))[0]), None), x, length=2)[0]
+            ** 2
+        )
+
+    def run(w):
+        learner = mg.Learner(loss, optax.sgd(0.1))
+        return mg.unroll(learner.step, learner.init(w), mg.repeat(0.7, 2))[0].params
+
+    assert_close(jax.jit(jax.grad(run))(0.9), finite_difference(jax.jit(run), 0.9, 1.0), 1e-6)

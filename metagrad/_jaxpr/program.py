@@ -122,8 +122,8 @@ def trace(fn: Callable[..., PyTree], *args: PyTree) -> Program:
     return _program(closed.jaxpr, closed.consts, outputs)
 
 
-def trace_unnamed(fn: Callable[..., PyTree], *args: PyTree) -> Program:
-    """`trace`, half a millisecond sooner, whose errors do not name the arguments' leaves."""
+def trace_directly(fn: Callable[..., PyTree], *args: PyTree) -> Program:
+    """`trace` without jit's half millisecond of bookkeeping. Its `outputs` are JAX's own types."""
     (leaves, given), returned = jax.tree.flatten(args), []
 
     def flat(*leaves: Any) -> list[Any]:
@@ -131,7 +131,7 @@ def trace_unnamed(fn: Callable[..., PyTree], *args: PyTree) -> Program:
         returned.append(structure)
         return outputs
 
-    where = jax.api_util.debug_info("jit", fn, (), {}).with_unknown_names()
+    where = jax.api_util.debug_info("jit", fn, args, {})
     jaxpr, types, closure = partial_eval.trace_to_jaxpr_dynamic(
         linear_util.wrap_init(flat, debug_info=where), list(map(jax.typeof, leaves))
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from metagrad._checks import PyTree, first_difference, same_structure, strongly_typed
-from metagrad._jaxpr.program import Program, trace_unnamed
+from metagrad._jaxpr.program import Program, trace_directly
 
 _apply_updates = jax.jit(optax.apply_updates, inline=True)  # which is traced only once
 _OFFERED = (
@@ -28,6 +28,10 @@ def require_gates(gates: dict[str, Any]) -> None:
                 f"`{name}` is a {type(gate).__name__}, but `step` takes only numbers and arrays. "
                 "Give any other setting to the optimizer when you make it."
             )
+        try:
+            jax.tree.map(jax.typeof, gate)
+        except (TypeError, OverflowError) as error:
+            raise TypeError(f"`{name}` must be numbers that JAX can hold: {error}") from error
 
 
 def applied(
@@ -49,7 +53,7 @@ def applied(
 
 def traced(update: Callable[..., Any], value_fn: Any, *args: PyTree) -> Program:
     """`applied`, as a program of the gates and the rest."""
-    return trace_unnamed(lambda *args: applied(update, value_fn, *args), *args)
+    return trace_directly(lambda *args: applied(update, value_fn, *args), *args)
 
 
 def checked(program: Program, gates: dict[str, Any]) -> Program:

@@ -72,3 +72,17 @@ def test_frozen_leaves_need_no_rates(rates):
     assert step(lambda path: path == "head/w") == params | {"head": {"w": 0.5, "b": 1.0}}
     with pytest.raises(ValueError, match="one rate per leaf"):
         step(None)
+
+
+def test_an_error_names_the_gate():
+    def update(grads, state, params=None, *, warm, **_):
+        return grads if warm else -grads, state
+
+    learner = mg.Learner(
+        lambda w, *_: w**2, optax.GradientTransformationExtraArgs(lambda _: (), update)
+    )
+    with pytest.raises(ValueError, match=r"argument args.*'warm'"):
+        learner.step(learner.init(1.0), None, warm=True)
+    for unusable in 2**70, np.array(["high"]):
+        with pytest.raises(TypeError, match="`warm` must be numbers"):
+            learner.step(learner.init(1.0), None, warm=unusable)

@@ -164,13 +164,12 @@ def test_a_root_and_a_mantissa_in_a_loop():
     """Newer JAX keeps these as high-level operations until it lowers them."""
 
     def loss(w, x, ctx):
-        return (
-            lax.scan(lambda h, _: (jnp.tanh(jnp.frexp(cubic_root(h * w))[0]), None), x, length=2)[0]
-            ** 2
-        )
+        def layer(h, _):
+            return jnp.tanh(jnp.frexp(cubic_root(h * w))[0]), None
+
+        return lax.scan(layer, x, length=2)[0] ** 2
 
     def run(w):
-        learner = mg.Learner(loss, optax.sgd(0.1))
-        return mg.unroll(learner.step, learner.init(w), mg.repeat(0.7, 2))[0].params
+        return trained(loss, w, optax.sgd(0.1), mg.repeat(0.7, 2))
 
     assert_close(jax.jit(jax.grad(run))(0.9), finite_difference(jax.jit(run), 0.9, 1.0), 1e-6)
